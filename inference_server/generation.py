@@ -1,0 +1,84 @@
+"""How to sample, what was sampled, and how a request can fail."""
+
+from dataclasses import field
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+MAX_TOP_LOG_PROBS = 20
+MAX_KEPT_IDS = 1024
+
+FinishReason = Literal["stop", "length"]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Alternatives = list[tuple[int, float]]
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class SamplingParams:
+    """Bias and penalties apply first, then temperature, then top-k, then top-p."""
+
+    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # a full context also ends a reply, as "length"
+    temperature: Annotated[float, Field(ge=0)] = 1.0  # 0 is greedy
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0  # 0 keeps all
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None  # member i of a request draws from (seed, i)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[TokenId, ...] = ()
+    ignore_eos: bool = False
+    logit_bias: tuple[tuple[TokenId, Annotated[float, Field(ge=-100, le=100)]], ...] = ()
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    prompt_log_probs: bool = False
+    return_kept_ids: bool = False  # needs top_k from 1 to MAX_KEPT_IDS
+
+
+@dataclass(kw_only=True, config=ConfigDict(extra="forbid"))
+class Generation:
+    """One sample, or while streaming a further piece of one. The token that ends it is part of it."""
+
+    index: int = 0  # which of the request's n samples
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # of the distribution sampled from; raw when greedy
+    raw_log_probs: list[float] = field(default_factory=list)  # of the model, before any sampling setting
+    finish_reason: FinishReason | None = None  # None until the last piece
+    # (index of the first token in the whole sample, weight version) for each run of tokens from one version.
+    weight_versions: list[tuple[int, int]] = field(default_factory=list)
+    top_log_probs: list[Alternatives] = field(default_factory=list)  # raw, likeliest first, where asked for
+    kept_ids: list[list[int]] = field(default_factory=list)  # where asked for
+    # The first piece carries these three. The prompt's lists start at its second token.
+    cached_tokens: int = 0
+    prompt_log_probs: list[float] = field(default_factory=list)
+    prompt_top_log_probs: list[Alternatives] = field(default_factory=list)
+
+    def extend(self, piece: "Generation") -> None:
+        self.token_ids += piece.token_ids
+        self.log_probs += piece.log_probs
+        self.raw_log_probs += piece.raw_log_probs
+        self.finish_reason = piece.finish_reason
+        self.weight_versions += piece.weight_versions
+        self.top_log_probs += piece.top_log_probs
+        self.kept_ids += piece.kept_ids
+
+
+class InferenceError(RuntimeError):
+    """A request failed. `code` names the kind on the wire."""
+
+    code: ClassVar[str] = "internal"
+
+
+class InvalidRequest(InferenceError):
+    code = "invalid_request"
+
+
+class ContextLengthExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class Overloaded(InferenceError):
+    code = "overloaded"
+
+
+class EngineUnavailable(InferenceError):
+    code = "engine_unavailable"

@@ -1,0 +1,37 @@
+"""What the server and engine processes are told at their start."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from inference_server.config import Device, InferenceConfig, Precision
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str  # as the user named it
+    model_folder: Path
+    device: Device
+    precision: Precision
+    config: InferenceConfig
+    socket_folder: Path  # private to this user, and removed at exit
+    listener_fd: int  # the bound TCP socket, which the server inherits
+    bucket_fd: int | None  # shared memory for weights, which the engine inherits; None without a trainer
+
+    @property
+    def in_training(self) -> bool:
+        return self.bucket_fd is not None
+
+    @property
+    def client_address(self) -> str:
+        """The coordinator's ROUTER for InferenceClients."""
+        return f"ipc://{self.socket_folder}/clients"
+
+    @property
+    def engine_address(self) -> str:
+        """The coordinator's ROUTER for engines, and for their supervisor's `EngineFailed`."""
+        return f"ipc://{self.socket_folder}/engines"
+
+    @property
+    def weights_address(self) -> str:
+        """The trainer's socket for hand-offs. Weights never pass the coordinator."""
+        return f"ipc://{self.socket_folder}/weights"

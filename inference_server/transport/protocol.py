@@ -1,0 +1,98 @@
+"""The messages between clients, the coordinator and engines. Each is one ZMQ frame."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from inference_server.generation import Generation, SamplingParams, TokenId
+from inference_server.transport.codec import Codec
+
+MAX_SAMPLES = 1024
+HEARTBEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Client to engine. The samples share one prefill."""
+
+    request_id: int
+    prompt: Annotated[list[TokenId], Field(min_length=1)]
+    params: SamplingParams
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    stream: bool = False  # a piece per token; otherwise one whole generation per sample
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Client to engine. Has no answer, and an unknown id is ignored."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """Engine to client. A request is over once each of its samples has had a `finish_reason`."""
+
+    request_id: int
+    generations: list[Generation]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Engine or coordinator to client. Ends the whole request; `code` is that of an `InferenceError` class."""
+
+    request_id: int
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Engine to coordinator, once its model is loaded. Answered by `Welcome`."""
+
+    pid: int
+    max_context: int
+    vocab_size: int  # output rows, which may outnumber the tokenizer's ids
+    total_blocks: int
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """Coordinator to engine, before any request. With these bytes the engine finds stop strings itself."""
+
+    token_bytes: list[bytes]
+    end_token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Engine to coordinator: its heartbeat, from a thread that a long step does not hold up."""
+
+    steps: int = 0
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0  # held by live sequences; 0 when idle
+    weight_version: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    busy_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class EngineFailed:
+    """The engine's supervisor to the coordinator: how the engine ended."""
+
+    pid: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A sign of life with nothing else to say. An engine ignores it."""
+
+
+Message = Submit | Abort | Output | Failure | Hello | Welcome | EngineStats | EngineFailed | Heartbeat
+CODEC: Codec[Message] = Codec(Message)

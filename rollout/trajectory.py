@@ -1,0 +1,40 @@
+"""What a rollout produces. Token ids are the record; text is for people and graders."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply of the model, with the exact context it was sampled in."""
+
+    prompt_token_ids: list[int]
+    generation_token_ids: list[int]
+    generation_log_probs: list[float]
+    finish_reason: str
+    temperature: float = 1.0
+    # (index of the first generated token, weight version) for each run of tokens from one version.
+    weight_versions: list[tuple[int, int]] = field(default_factory=list)
+    # Under top-k or top-p, the ids that each token was drawn from.
+    generation_kept_ids: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. Its turns need not extend each other: templates and agents rewrite history."""
+
+    turns: list[Turn]
+    messages: list[dict[str, Any]]
+    reward: float | None  # None: could not be scored, so it has no gradient and no part in the baseline
+    end_reason: str = "done"
+    reward_parts: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one task, which share a baseline."""
+
+    index: int
+    env: str
+    task_id: str
+    trajectories: list[Trajectory]
