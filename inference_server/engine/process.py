@@ -1,0 +1,83 @@
+"""The engine's process: steps while there is work, and sleeps on its sockets while there is none."""
+
+import gc
+import os
+import threading
+import time
+
+import torch
+import zmq
+
+from inference_server.engine.engine import Engine
+from inference_server.engine.handoff import WeightReceiver
+from inference_server.generation import InvalidRequest
+from inference_server.hardware import choose_device, keep_freed_memory
+from inference_server.launch import Launch
+from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort, Failure, Hello, Submit, Welcome
+
+_RELAY_ADDRESS = "inproc://relay"
+
+
+@torch.inference_mode()
+def main(launch: Launch) -> None:
+    keep_freed_memory()
+    if (device := choose_device(launch.device)).type == "cuda":
+        torch.cuda.set_device(device)
+    engine = Engine.load(launch.model_folder, launch.device, launch.precision, launch.config)
+    gc.freeze()  # a full collection over torch's objects would pause a step
+
+    coordinator = _socket(zmq.PAIR)
+    coordinator.bind(_RELAY_ADDRESS)
+    threading.Thread(target=_relay, args=(launch.engine_address, engine), daemon=True).start()
+    poller = zmq.Poller()
+    poller.register(coordinator, zmq.POLLIN)
+    weights = WeightReceiver(launch, engine) if launch.in_training else None
+    if weights:
+        poller.register(weights.socket, zmq.POLLIN)
+
+    while True:
+        ready = dict(poller.poll(0 if engine.has_work else None))
+        if weights and weights.socket in ready:
+            weights.receive()
+        while coordinator.poll(0):
+            if failure := _take(engine, coordinator.recv()):
+                coordinator.send(CODEC.encode(failure))
+        if engine.has_work:
+            for message in engine.step():
+                coordinator.send(CODEC.encode(message))
+
+
+def _take(engine: Engine, frame: bytes) -> Failure | None:
+    message = CODEC.decode(frame)
+    if isinstance(message, Submit):
+        try:
+            engine.submit(message)
+        except InvalidRequest as error:
+            return Failure(message.request_id, error.code, str(error))
+    elif isinstance(message, Abort):
+        engine.abort(message.request_id)
+    elif isinstance(message, Welcome):
+        engine.vocabulary = message
+    return None
+
+
+def _relay(address: str, engine: Engine) -> None:
+    """Owns the socket to the coordinator, so that heartbeats go out during a long step."""
+    inside, outside = _socket(zmq.PAIR), _socket(zmq.DEALER)
+    inside.connect(_RELAY_ADDRESS)
+    outside.connect(address)
+    outside.send(CODEC.encode(Hello(os.getpid(), engine.max_context, engine.model.shape.vocab_size, engine.pool.total)))
+    next_beat = 0.0
+    while True:
+        if time.monotonic() >= next_beat:
+            outside.send(CODEC.encode(engine.stats()))
+            next_beat = time.monotonic() + HEARTBEAT_SECONDS
+        readable, _, _ = zmq.select([inside, outside], [], [], max(next_beat - time.monotonic(), 0.001))
+        for source in readable:
+            (outside if source is inside else inside).send(source.recv())
+
+
+def _socket(kind: int) -> zmq.Socket:
+    socket = zmq.Context.instance().socket(kind)
+    socket.hwm = 0  # the coordinator bounds what is in flight; a full queue here would block or drop
+    return socket

@@ -1,0 +1,21 @@
+"""The tensors that kernels share: a layer's KV blocks and the tokens of one step."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: torch.Tensor  # [blocks, kv_heads, head_dim, block_size]: transposed, so one vector holds many tokens
+    values: torch.Tensor  # [blocks, kv_heads, block_size, head_dim]
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """The tokens of all sequences in one row, each sequence's together and in order. All int32."""
+
+    token_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    sequences: torch.Tensor  # [tokens], each token's row of `block_table`
+    block_table: torch.Tensor  # [sequences, most blocks], padded with 0

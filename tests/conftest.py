@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tiny models gain nothing from threads, and a test's several processes would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["WANDB_CONFIG_DIR"] = tempfile.gettempdir()
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model, which all tests share and none may change."""
+    from tests.support.tiny_models import write_tiny_model
+
+    folders = {}
+
+    def folder(architecture="llama", **options):
+        key = (architecture, repr(options))
+        if key not in folders:
+            folders[key] = write_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **options)
+        return folders[key]
+
+    return folder

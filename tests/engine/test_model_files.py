@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+import transformers
+from safetensors.torch import load_file, save_file
+
+from inference_server.model.architecture import Architecture
+from inference_server.model.files import resolve_model
+from tests.support.engines import generate, load_engine
+from tests.support.tiny_models import LLAMA3_ROPE, load_reference
+
+
+def edited(folder, target, drop=(), **changes):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    config = json.loads((target / "config.json").read_text()) | changes
+    (target / "config.json").write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+    return target
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "named"),
+    [
+        ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("mistral", {"sliding_window": 8}, "sliding_window"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tiny_model, tmp_path, architecture, changes, named):
+    with pytest.raises(ValueError, match=named):
+        Architecture.read(edited(tiny_model(architecture), tmp_path, **changes))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+def test_absent_options_mean_what_they_mean_to_transformers(tiny_model, tmp_path, architecture):
+    absent = "num_key_value_heads head_dim max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings"
+    folder = edited(tiny_model(architecture), tmp_path, drop=[*absent.split(), "sliding_window"])
+    ours, theirs = Architecture.read(folder), transformers.AutoConfig.from_pretrained(folder)
+    assert (ours.kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 16))
+    assert (ours.norm_eps, ours.tied_output) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.max_context == (getattr(theirs, "sliding_window", None) or theirs.max_position_embeddings)
+
+
+def test_the_older_spelling_of_rope_scaling_reads_the_same(tiny_model, tmp_path):
+    scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
+    older = edited(tiny_model("llama3"), tmp_path, drop=["rope_parameters"], rope_scaling=scaling, rope_theta=500.0)
+    assert Architecture.read(older) == Architecture.read(tiny_model("llama3"))
+
+
+def test_sharded_files_load(tiny_model, tmp_path):
+    load_reference(tiny_model("qwen2")).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert generate(load_engine(tmp_path), [1, 2]) == generate(load_engine(tiny_model("qwen2")), [1, 2])
+
+
+def test_missing_or_damaged_weights_are_named(tiny_model, tmp_path):
+    path = edited(tiny_model(), tmp_path) / "model.safetensors"
+    save_file({name: weight.clone() for name, weight in load_file(path).items() if "1.mlp.up" not in name}, path)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj"):
+        load_engine(tmp_path)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(ValueError, match=r"model\.safetensors cannot be read"):
+        load_engine(tmp_path)
+
+
+def test_a_missing_folder_is_not_sent_to_the_hub(tmp_path):
+    with pytest.raises(ValueError, match="no folder"):
+        resolve_model(str(tmp_path / "absent"))

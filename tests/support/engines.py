@@ -1,0 +1,35 @@
+"""Drives an engine inside the test's process."""
+
+from inference_server import Generation, SamplingParams
+from inference_server.config import EngineConfig
+from inference_server.engine.engine import Engine
+from inference_server.transport.protocol import Failure, Submit
+
+
+def load_engine(folder, precision="fp32", **config):
+    return Engine.load(folder, "cpu", precision, EngineConfig(**{"num_blocks": 256} | config))
+
+
+def drain(engine, between_steps=lambda: None):
+    """Steps until idle. Gives each request's generations in order, or its Failure."""
+    results = {}
+    while engine.has_work:
+        for message in engine.step():
+            if isinstance(message, Failure):
+                results[message.request_id] = message
+                continue
+            samples = results.setdefault(message.request_id, {})
+            for piece in message.generations:
+                if piece.index in samples:
+                    samples[piece.index].extend(piece)
+                else:
+                    samples[piece.index] = piece
+        between_steps()
+    return {
+        key: found if isinstance(found, Failure) else [*map(found.get, sorted(found))] for key, found in results.items()
+    }
+
+
+def generate(engine, prompt, n=1, **params) -> list[Generation]:
+    engine.submit(Submit(0, prompt, SamplingParams(**{"max_tokens": 8, "seed": 0} | params), n))
+    return drain(engine)[0]
