@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+Row = dict[str, Any]  # one task: a row of a data file, by column
+Message = dict[str, Any]  # one chat message in OpenAI's format
+
 
 @dataclass(frozen=True)
 class Turn:

@@ -1,0 +1,1 @@
+"""Tasks that are generated, so they need no download."""

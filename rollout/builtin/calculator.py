@@ -1,0 +1,37 @@
+"""A multi-turn task: sums too large to do unaided, and a calculator to call."""
+
+import random
+
+from rollout.builtin.expression import evaluate
+from rollout.builtin.generated import LazyRows, drawn_rows
+from rollout.environment import Environment, Split, Step
+from rollout.grading.answers import last_number
+from rollout.trajectory import Message, Row
+
+
+def calculate(expression: str) -> str:
+    """Gives the value of an expression made of numbers, + - * / and brackets."""
+    value = evaluate(expression)
+    return str(value.numerator if value.denominator == 1 else float(value))
+
+
+class Calculator(Environment):
+    tools = (calculate,)
+
+    def __init__(self, max_number: int, operands: int) -> None:
+        self._max_number, self._operands = max_number, operands
+
+    def tasks(self, split: Split) -> LazyRows:
+        return drawn_rows(self._draw, lambda row: row["expression"], split)
+
+    async def reset(self, row: Row) -> str:
+        self._answer = row["answer"]
+        return f"What is {row['expression']}? Use the calculator, then give the number."
+
+    async def step(self, reply: Message) -> Step:
+        return Step(reward=last_number(reply["content"], self._answer), done=True)
+
+    def _draw(self, generator: random.Random) -> Row:
+        first, second, *rest = (generator.randint(2, self._max_number) for _ in range(self._operands))
+        expression = f"{first} * {second}" + "".join(f" {generator.choice('+-*')} {number}" for number in rest)
+        return {"expression": expression, "answer": calculate(expression)}

@@ -1,0 +1,105 @@
+"""Turns a group's index into a scored group, by way of the model's server."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Self
+
+from rollout.concurrency import all_or_cancel
+from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
+from rollout.episodes.player import Assignment, Services
+from rollout.grading.pool import WorkerPool
+from rollout.schedule import derive_seed, interleave
+from rollout.task_set import TaskSet
+from rollout.trajectory import Group, Row
+from rollout.user_code import UserLoop
+
+
+class Collector:
+    def __init__(
+        self, environments: Sequence[EnvironmentConfig], rollout: RolloutConfig, evaluation: EvalConfig, seed: int
+    ) -> None:
+        """Loads and checks all data and user code. A fault is a ValueError with its file, line and cause."""
+        names = [environment.name for environment in environments]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two environments are named {repeated[0]!r}: give each a `name` of its own")
+        if not any(environment.weight for environment in environments):
+            raise ValueError("at least one environment needs a `weight` above 0")
+        self._rollout, self._evaluation, self._seed = rollout, evaluation, seed
+        self._task_sets = [TaskSet(environment, rollout) for environment in environments]
+        self._services: Services | None = None
+
+    @asynccontextmanager
+    async def connect(
+        self, url: str, api_key: str | None = None, model: str = "policy", exact_tokens: bool = True
+    ) -> AsyncIterator[Self]:
+        """Without `exact_tokens` any OpenAI-style server will do, and turns have no ids."""
+        async with AsyncExitStack() as stack:
+            endpoint = await stack.enter_async_context(open_endpoint(url, api_key, model, exact_tokens))
+            workers = await stack.enter_async_context(WorkerPool(self._rollout.grader_workers))
+            gateway = None
+            if any(tasks.config.agent for tasks in self._task_sets):
+                from rollout.episodes.gateway import Gateway  # Quart is slow to import
+
+                gateway = await stack.enter_async_context(Gateway(model))
+            self._services = Services(endpoint, workers, await stack.enter_async_context(UserLoop()), gateway)
+            try:
+                yield self
+            finally:
+                self._services = None
+
+    async def group(self, index: int) -> Group:
+        """The task and the seeds follow from the run's seed and `index`. A prompt that is too long gets no episodes."""
+        chosen, position = interleave(index, [tasks.config.weight for tasks in self._task_sets])
+        tasks, config = self._task_sets[chosen], self._rollout
+        task_id, row = tasks.training_task(position, self._seed)
+        seed = derive_seed(self._seed, "train", index)
+        sampling = Sampling(seed, config.max_tokens, config.temperature, config.top_k, config.top_p)
+        return await self._play(index, tasks, task_id, Assignment(row, config.group_size, sampling), training=True)
+
+    async def evaluate(self, or_training_tasks: bool = False) -> list[Group]:
+        """A group for each held-out task. `or_training_tasks` samples those of environments that hold none out."""
+        config = self._evaluation
+        slots = asyncio.Semaphore(max(1, config.concurrency // config.samples))
+
+        async def play(index: int, tasks: TaskSet, task_id: str, row: Row) -> Group:
+            seed = derive_seed(self._seed, "eval", tasks.config.name, task_id)
+            sampling = Sampling(seed, config.max_tokens or self._rollout.max_tokens, config.temperature)
+            async with slots:
+                return await self._play(
+                    index, tasks, task_id, Assignment(row, config.samples, sampling), training=False
+                )
+
+        planned = [
+            (tasks, *task)
+            for tasks in self._task_sets
+            for task in tasks.evaluation_tasks(config.prompts)
+            or (tasks.training_sample(config.prompts, self._seed) if or_training_tasks else [])
+        ]
+        return await all_or_cancel(play(index, *task) for index, task in enumerate(planned))
+
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of the content of every data, reward, agent and environment file."""
+        return {name: digest for tasks in self._task_sets for name, digest in tasks.fingerprints.items()}
+
+    def take_metrics(self) -> dict[str, float]:
+        """What was counted since the last call, in all and for each environment."""
+        metrics: dict[str, float] = {}
+        for tasks in self._task_sets:
+            for counter, count in tasks.health.counts.items():
+                metrics[f"rollout/{counter}"] = metrics.get(f"rollout/{counter}", 0) + count
+                metrics[f"rollout/{tasks.config.name}/{counter}"] = count
+                tasks.health.counts[counter] = 0
+        return metrics
+
+    async def _play(self, index: int, tasks: TaskSet, task_id: str, assignment: Assignment, training: bool) -> Group:
+        if self._services is None:
+            raise RuntimeError("use the collector inside `async with collector.connect(url)`")
+        try:
+            trajectories = await tasks.player.play(assignment, self._services)
+        except ContextExceeded as error:
+            tasks.health.record_too_long(task_id, str(error))
+            return Group(index, tasks.config.name, task_id, [])
+        tasks.health.record_group(trajectories, training)
+        return Group(index, tasks.config.name, task_id, trajectories)

@@ -1,0 +1,1 @@
+"""Rows from data files as people save them. `rollout.data.load` is the way in."""

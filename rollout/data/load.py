@@ -1,0 +1,120 @@
+"""Reads a whole data source and checks every row, so that no fault waits for the step that would meet it."""
+
+import gzip
+import hashlib
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from rollout.data.arrow import is_saved_dataset, read_dataset, read_parquet
+from rollout.data.columns import Columns, DataError
+from rollout.data.delimited import read_delimited
+from rollout.data.encoding import decode
+from rollout.data.json_rows import read_json
+from rollout.data.source import HubSource
+from rollout.environment import Split
+from rollout.trajectory import Row
+
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_DATA_SUFFIXES = _JSON_SUFFIXES | {".csv", ".tsv", ".parquet"}
+_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|eval|val|dev)(?:ing|uation|id|idation)?(?![a-z])")
+
+PlacedRows = Iterable[tuple[int | str, Row]]
+
+
+@dataclass
+class Table:
+    rows: list[Row] = field(default_factory=list)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+
+
+def load_table(
+    source: str,
+    split: Split,
+    columns: Columns,
+    check_row: Callable[[Row], object] = lambda row: None,
+    encoding: str | None = None,
+) -> Table:
+    """`check_row` raises ValueError with a cause, to which the file and the line are added."""
+    table, path, hub = Table(), Path(source), HubSource.parse(source)
+    if hub or is_saved_dataset(path):
+        read = partial(read_dataset, hub or HubSource(source, None, None), "train" if split == "train" else "test")
+        table.rows = _checked_rows(source, read, columns, check_row)
+        digest = hashlib.sha256()
+        for row in table.rows:
+            digest.update(ascii(row).encode())
+        table.fingerprints[f"{source} ({split})"] = digest.hexdigest()
+    else:
+        for file in _files_in(path, split) if path.is_dir() else [path]:
+            table.rows += _checked_rows(str(file), partial(_read_file, file, columns, encoding), columns, check_row)
+            table.fingerprints[str(file)] = fingerprint(file)
+    if not table.rows:
+        raise ValueError(f"{source}: there are no rows in it")
+    return table
+
+
+def fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checked_rows(
+    name: str, read: Callable[[], PlacedRows], columns: Columns, check_row: Callable[[Row], object]
+) -> list[Row]:
+    rows: list[Row] = []
+    renamings: dict[tuple[str, ...], list[str]] = {}
+    try:
+        for place, row in read():
+            if all(cell is None or cell == "" for cell in row.values()):
+                continue
+            try:
+                if (found := tuple(row)) not in renamings:
+                    renamings[found] = columns.rename(found)
+                rows.append(dict(zip(renamings[found], row.values(), strict=True)))
+                check_row(rows[-1])
+            except ValueError as error:
+                raise DataError(place, str(error)) from None
+    except DataError as error:
+        where = f"line {error.place}" if isinstance(error.place, int) else error.place
+        raise ValueError(f"{name}{f', {where}' if where else ''}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{name}: cannot be read: {error}") from error
+    return rows
+
+
+def _read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[tuple[int | str, Row]]:
+    if _suffix(path) == ".parquet":
+        return read_parquet(path)
+    data = path.read_bytes()
+    text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, encoding)
+    is_json = _suffix(path) in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
+    return read_json(text, columns) if is_json else read_delimited(text, columns)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _files_in(folder: Path, split: Split) -> list[Path]:
+    """Every data file, unless their names tell splits apart: a test file must not be trained on."""
+    by_split: dict[str, list[Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        inside = file.relative_to(folder)
+        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts)
+        if file.is_file() and _suffix(file) in _DATA_SUFFIXES and not hidden:
+            named = _SPLIT_IN_NAME.search(inside.as_posix().lower())
+            by_split.setdefault(named[1] if named else "", []).append(file)
+    if not by_split:
+        raise ValueError(f"{folder}: it has no {', '.join(sorted(_DATA_SUFFIXES))} file")
+    if len(by_split) == 1:
+        return next(iter(by_split.values()))
+    wanted = next(
+        (name for name in (["train"] if split == "train" else ["test", "eval", "val", "dev"]) if name in by_split), None
+    )
+    if wanted is None or "" in by_split:
+        examples = ", ".join(files[0].name for files in by_split.values())
+        raise ValueError(f"{folder}: it is not clear which files are for `{split}` ({examples}): name one file")
+    return by_split[wanted]

@@ -1,0 +1,158 @@
+"""The HTTP client of the model's server: retries, and errors that say whose fault they are."""
+
+import asyncio
+import ipaddress
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from rollout.trajectory import Message, Turn
+
+RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
+BUSY_SECONDS = 600.0  # a full queue (429) drains at the pace of generation, so it gets far longer
+_TRANSIENT_STATUSES = {408, 500, 502, 503, 504}
+
+
+class EndpointError(RuntimeError):
+    """The server failed. This never becomes a reward."""
+
+
+class EndpointUnavailable(EndpointError):
+    """The server is up and its engine is not. The work can be redone once the engine is back."""
+
+
+class RequestRefused(EndpointError):
+    """The server found fault with this one request."""
+
+    def __init__(self, message: str, status: int, code: object) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class ContextExceeded(RequestRefused):
+    """The prompt does not fit the model's context."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int
+    max_tokens: int
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message  # as an OpenAI client would see it: no ids
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class Completion:
+    replies: list[Reply]
+    body: dict[str, Any]  # the server's answer without the ids
+    generated_tokens: int
+
+
+class Endpoint:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str, exact_tokens: bool) -> None:
+        self._session, self._url = session, url.rstrip("/")
+        self.model, self.exact_tokens = model, exact_tokens
+
+    async def complete(self, request: dict[str, Any], sampling: Sampling) -> Completion:
+        """Sends a chat request if it has `messages`, and a raw one otherwise."""
+        body = request | {"model": self.model, "max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+        body["seed"] = sampling.seed if self.exact_tokens else sampling.seed % 2**31
+        if sampling.top_k:
+            body |= {"top_k": sampling.top_k, "top_p": sampling.top_p, "return_kept_ids": True}
+        if self.exact_tokens:
+            body |= {"return_tokenized_data": True, "clamp_max_tokens": True}
+        answer = await self.call("/chat/completions" if "messages" in body else "/completions", body)
+        try:
+            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+            if len(choices) != (body.get("n") or 1):
+                raise ValueError(f"{len(choices)} choices where {body.get('n') or 1} were asked for")
+            replies = [self._take_reply(choice, sampling) for choice in choices]
+        except (KeyError, TypeError, ValueError) as error:
+            raise EndpointError(f"{self._url} gave an unusable answer ({error!r}): {str(answer)[:300]}") from error
+        counted = sum(len(reply.turn.generation_token_ids) for reply in replies)
+        return Completion(replies, answer, counted or (answer.get("usage") or {}).get("completion_tokens", 0))
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """POST, or GET without a body. Only errors that may pass are tried again."""
+        url, delays, waited = self._url + path, iter(RETRY_DELAYS), 0.0
+        while True:
+            try:
+                async with self._session.request("GET" if body is None else "POST", url, json=body) as response:
+                    status, content = response.status, await response.read()
+                    retry_after = response.headers.get("Retry-After", "")
+                if status == 200:
+                    return json.loads(content)
+                error = _error_from(url, status, content.decode(errors="replace"))
+            except (aiohttp.ClientError, TimeoutError) as cause:
+                status, error = None, EndpointError(f"cannot reach {url}: {cause or type(cause).__name__}")
+            except ValueError as cause:
+                raise EndpointError(f"{url} did not answer with JSON: {cause}") from cause
+            delay = None
+            if status == 429 and retry_after.isdigit() and waited < BUSY_SECONDS:
+                delay = min(max(float(retry_after), 0.25), 30.0)
+                waited += delay
+            elif (status in (None, 429) or status in _TRANSIENT_STATUSES) and type(error) is EndpointError:
+                delay = next(delays, None)
+            if delay is None:
+                raise error
+            await asyncio.sleep(delay)
+
+    def _take_reply(self, choice: dict[str, Any], sampling: Sampling) -> Reply:
+        """Moves the ids out of `choice`."""
+        holder = choice.get("message", choice)
+        names = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+        prompt, generated, log_probs = (holder.pop(name) if self.exact_tokens else [] for name in names)
+        versions = [(start, version) for start, version in holder.pop("weight_versions", None) or ()]
+        kept = holder.pop("generation_kept_ids") if sampling.top_k else None
+        if len(generated) != len(log_probs):
+            raise ValueError(f"{len(generated)} token ids with {len(log_probs)} log-probabilities")
+        turn = Turn(prompt, generated, log_probs, choice["finish_reason"], sampling.temperature, versions, kept)
+        if "message" not in choice:
+            return Reply({"role": "assistant", "content": choice["text"]}, turn)
+        extras = {key: holder[key] for key in ("reasoning_content", "tool_calls") if holder.get(key)}
+        return Reply({"role": "assistant", "content": holder.get("content") or "", **extras}, turn)
+
+
+@asynccontextmanager
+async def open_endpoint(url: str, api_key: str | None, model: str, exact_tokens: bool) -> AsyncIterator[Endpoint]:
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # shorter than servers keep an idle socket
+        timeout=aiohttp.ClientTimeout(sock_connect=30),  # a generation may take minutes
+        trust_env=not _is_loopback(urlsplit(url).hostname or ""),
+    ) as session:
+        yield Endpoint(session, url, model, exact_tokens)
+
+
+def _error_from(url: str, status: int, text: str) -> EndpointError:
+    try:
+        detail = json.loads(text)["error"]
+        message, code = str(detail["message"]), detail.get("code")
+    except (ValueError, KeyError, TypeError):
+        message, code = text[:2000], None
+    quoted = f"{url} answered {status}: {message}"
+    if code == "engine_unavailable":
+        return EndpointUnavailable(quoted)
+    if status not in (400, 413, 422):
+        return EndpointError(quoted)
+    too_long = code == "context_length_exceeded" or "maximum context length" in message
+    return (ContextExceeded if too_long else RequestRefused)(quoted, status, code)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,50 @@
+"""What the collector hands to each kind of task, and what it expects of one."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rollout.config import EnvironmentConfig
+from rollout.data.columns import Columns
+from rollout.endpoint import Endpoint, Sampling
+from rollout.grading.pool import WorkerPool
+from rollout.schedule import derive_seed
+from rollout.trajectory import Row, Trajectory
+from rollout.user_code import UserLoop
+
+if TYPE_CHECKING:
+    from rollout.episodes.gateway import Gateway
+
+
+@dataclass(frozen=True)
+class Services:
+    """What exists only while the collector is connected."""
+
+    endpoint: Endpoint
+    workers: WorkerPool
+    user_loop: UserLoop
+    gateway: "Gateway | None"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    row: Row
+    episodes: int
+    sampling: Sampling
+
+    def sampling_of(self, member: int) -> Sampling:
+        return replace(self.sampling, seed=derive_seed(self.sampling.seed, member))
+
+
+class Player(Protocol):
+    columns: Columns
+
+    def check_row(self, row: Row) -> None:
+        """Raises ValueError for a row that cannot be played."""
+
+    async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
+        """Raises ContextExceeded if the opening prompt is too long."""
+
+
+def request_fields(config: EnvironmentConfig) -> dict[str, Any]:
+    fields = {"stop": list(config.stop), "chat_template_kwargs": config.chat_template_kwargs}
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,135 @@
+"""The record of one multi-turn episode: it enforces the limits and keeps the exact ids behind plain-text history."""
+
+import json
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollout.config import EnvironmentConfig
+from rollout.endpoint import Completion, ContextExceeded, Endpoint, Reply, Sampling
+from rollout.episodes.player import request_fields
+from rollout.schedule import derive_seed
+from rollout.trajectory import Message, Turn
+
+
+class LimitReached(Exception):
+    """Its text is the episode's end reason."""
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    history: list[Message]
+    reply: Reply
+    order: tuple[int, ...]  # does not depend on when the request arrived
+
+
+class Recorder:
+    def __init__(self, endpoint: Endpoint, config: EnvironmentConfig, sampling: Sampling, cache_key: str) -> None:
+        self._endpoint, self._config, self._sampling, self._cache_key = endpoint, config, sampling, cache_key
+        self._exchanges: list[_Exchange] = []
+        self._by_conversation: dict[int, _Exchange] = {}
+        self._occurrences: Counter[int] = Counter()
+        self._calls = self._tokens = self._in_flight = 0
+        self._overlapped = False
+        self.limit: str | None = None
+        self.too_long: ContextExceeded | None = None
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [exchange.reply.turn for exchange in self._ordered()]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The last conversation, with its reply."""
+        return [*last.history, last.reply.message] if self._exchanges and (last := self._ordered()[-1]) else []
+
+    async def complete(self, request: dict[str, Any], max_tokens: int | None = None) -> Completion:
+        """Samples with the run's settings. `request` has plain messages, or a raw prompt."""
+        request = self._with_settings(request)
+        history: list[Message] = request.get("messages") or [{"role": "user", "content": request.get("prompt")}]
+        key = derive_seed(request.get("tools") or None, request.get("chat_template_kwargs"))
+        outgoing = []
+        for message in history:
+            key = _extend(key, message)
+            outgoing.append(self._with_ids(message, key))
+        if "messages" in request:
+            request["messages"] = outgoing
+
+        choices, occurrence = request.get("n") or 1, self._occurrences[key]
+        allowed = self._reserve(max_tokens, choices)
+        self._occurrences[key] += 1
+        sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, key, occurrence), max_tokens=allowed)
+        self._overlapped |= self._in_flight > 0
+        self._in_flight += 1
+        try:
+            completion = await self._endpoint.complete(request, sampling)
+        except ContextExceeded as error:
+            self.limit, self.too_long = "context_limit", error
+            raise LimitReached(self.limit) from error
+        finally:
+            self._in_flight -= 1
+            self._tokens -= allowed * choices
+        self._tokens += completion.generated_tokens
+        for choice, reply in enumerate(completion.replies):
+            exchange = _Exchange(history, reply, (len(history), key, occurrence, -choice))
+            self._exchanges.append(exchange)
+            # Two replies can have the same text and different ids. Either is a valid context; take the later.
+            known = self._by_conversation.setdefault(conversation := _extend(key, reply.message), exchange)
+            self._by_conversation[conversation] = max(known, exchange, key=lambda it: it.order)
+        return completion
+
+    def _with_settings(self, request: dict[str, Any]) -> dict[str, Any]:
+        settings = request_fields(self._config)
+        if own_stop := request.get("stop"):
+            own_stop = [own_stop] if isinstance(own_stop, str) else own_stop
+            settings["stop"] = list(dict.fromkeys([*own_stop, *self._config.stop]))
+        if own_switches := request.get("chat_template_kwargs"):
+            settings["chat_template_kwargs"] = own_switches | self._config.chat_template_kwargs
+        if "messages" not in request:
+            settings.pop("chat_template_kwargs", None)
+        elif self._endpoint.exact_tokens:
+            settings["prompt_cache_key"] = self._cache_key  # keeps a group's turns on one engine
+        return request | settings
+
+    def _reserve(self, asked: int | None, choices: int) -> int:
+        """Counts the call and returns its token limit. Parallel calls cannot spend the same tokens."""
+        allowed = min(asked or self._sampling.max_tokens, self._sampling.max_tokens)
+        if self._config.max_episode_tokens:
+            allowed = min(allowed, (self._config.max_episode_tokens - self._tokens) // choices)
+        if self._calls >= self._config.max_turns or allowed < 1:
+            self.limit = "turn_limit" if self._calls >= self._config.max_turns else "token_limit"
+            raise LimitReached(self.limit)
+        self._calls += 1
+        self._tokens += allowed * choices
+        return allowed
+
+    def _with_ids(self, message: Message, conversation: int) -> Message:
+        """A repeated reply gets its ids back, provided that nothing before it was edited."""
+        exchange = self._by_conversation.get(conversation)
+        if exchange is None or not self._endpoint.exact_tokens:
+            return message
+        # Agents drop the reasoning and trim the text. It is for the template to decide what stays.
+        restored = {key: value for key, value in exchange.reply.message.items() if key != "tool_calls"}
+        turn = exchange.reply.turn
+        ids = {"prompt_token_ids": turn.prompt_token_ids, "generation_token_ids": turn.generation_token_ids}
+        return message | restored | ids
+
+    def _ordered(self) -> list[_Exchange]:
+        return sorted(self._exchanges, key=lambda it: it.order) if self._overlapped else self._exchanges
+
+
+def _extend(conversation: int, message: Message) -> int:
+    """The key of a conversation with one more message. It ignores how clients respell a reply that they repeat."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part.get("text", "") for part in content)
+    if message.get("role") == "assistant":
+        content = content.strip()
+    calls = []
+    for call in message.get("tool_calls") or ():
+        arguments = call["function"].get("arguments")
+        with suppress(ValueError, TypeError):
+            arguments = json.loads(arguments)
+        calls.append((call["function"]["name"], arguments))
+    return derive_seed(conversation, message.get("role"), message.get("name"), content, calls)

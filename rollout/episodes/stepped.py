@@ -1,0 +1,97 @@
+"""Plays an `Environment` class: reset, then replies and steps in turn, then close."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rollout.config import EnvironmentConfig
+from rollout.environment import Environment, Split, Step
+from rollout.episodes.multi_turn import MultiTurnPlayer
+from rollout.episodes.player import Services
+from rollout.episodes.recorder import LimitReached, Recorder
+from rollout.episodes.tools import Toolbox
+from rollout.health import Health
+from rollout.prompts import as_messages, with_system_prompt
+from rollout.trajectory import Message, Row
+from rollout.user_code import UserCodeFailed, as_reward, describe
+
+_CLOSE_SECONDS = 30.0
+
+
+class SteppedPlayer(MultiTurnPlayer):
+    culprit = "the environment"
+
+    def __init__(self, config: EnvironmentConfig, health: Health, kind: Any, options: dict[str, Any]) -> None:
+        super().__init__(config, health)
+        if not (isinstance(kind, type) and issubclass(kind, Environment)):
+            raise ValueError(f"{config.type} must be a subclass of rollout.Environment")
+        if plain := [it for it in ("reset", "step", "close") if not inspect.iscoroutinefunction(getattr(kind, it))]:
+            raise ValueError(f"{config.type}: `{plain[0]}` must be defined with `async def`")
+        self._kind, self._options = kind, options
+        try:
+            self._specimen = self.create()
+            Toolbox(self._specimen.tools)
+        except Exception as error:
+            raise ValueError(f"{config.type} {describe(error)}") from error
+
+    def tasks(self, split: Split) -> Sequence[Row]:
+        try:
+            rows = self._specimen.tasks(split)
+            return rows if isinstance(rows, Sequence) else list(rows)
+        except Exception as error:
+            raise ValueError(f"{self.config.type} {describe(error)}") from error
+
+    async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+        run, episode = services.user_loop.run, _Episode(self)
+        try:
+            messages = with_system_prompt(await run(episode.begin(row)), self.config.system_prompt)
+            tools = {"tools": episode.toolbox.schemas} if episode.toolbox.schemas else {}
+            while True:
+                reply = (await recorder.complete({"messages": messages, **tools})).replies[0].message
+                if not (answers := await run(episode.answer(reply))):
+                    return episode.reward
+                messages = [*messages, reply, *answers]
+        except LimitReached:
+            return None if self.config.limit_reward is None else episode.reward + self.config.limit_reward
+        finally:
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(run(episode.end()), _CLOSE_SECONDS)
+            except UserCodeFailed as failure:  # it must not hide how the episode ended
+                self.health.warn_once("close", f"the environment's `close` {failure}")
+
+    def create(self) -> Environment:
+        return self._kind(**copy.deepcopy(self._options))
+
+
+class _Episode:
+    """The half of an episode that touches the user's code, and so runs on the user's loop."""
+
+    def __init__(self, player: SteppedPlayer) -> None:
+        self._player = player
+        self._environment: Environment | None = None
+        self.reward = 0.0
+
+    async def begin(self, row: Row) -> list[Message]:
+        self._environment = self._player.create()
+        opening = await self._environment.reset(copy.deepcopy(row))
+        self.toolbox = Toolbox(self._environment.tools)
+        return as_messages(opening)
+
+    async def answer(self, reply: Message) -> list[Message]:
+        """No messages means that the episode is done."""
+        assert self._environment is not None
+        if results := await self.toolbox.answer(reply):
+            return results
+        step = await self._environment.step(copy.deepcopy(reply))
+        if not isinstance(step, Step) or not (step.done or step.messages):
+            raise UserCodeFailed(f"answered with {step!r:.200}, not a Step that has messages or is done")
+        self.reward += as_reward(step.reward)
+        return [] if step.done else as_messages(step.messages)
+
+    async def end(self) -> None:
+        if self._environment is not None:
+            await self._environment.close()

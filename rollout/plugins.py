@@ -1,0 +1,84 @@
+"""References to the user's code, and to libraries that are not installed by default."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ValidationInfo
+
+
+def resolve_path(text: str, info: ValidationInfo) -> Path:
+    """Relative paths start at the validation context's `base`, or else at the working directory."""
+    path = (Path((info.context or {}).get("base", "")) / Path(text).expanduser()).absolute()
+    as_posix = text.replace("\\", "/")
+    return path if path.exists() or as_posix == text else resolve_path(as_posix, info)
+
+
+def resolve_reference(reference: str, info: ValidationInfo) -> str:
+    """Checks the form of a reference and makes its file absolute. Nothing is imported."""
+    where, _, name = reference.strip().rpartition(":")
+    if not name.isidentifier() or not (where.endswith(".py") or re.fullmatch(r"\w+(\.\w+)*", where)):
+        raise ValueError(f"{reference!r} is not of the form file.py:name or module:name")
+    if not where.endswith(".py"):
+        return f"{where}:{name}"
+    path = resolve_path(where, info)
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return f"{path}:{name}"
+
+
+ObjectReference = Annotated[str, AfterValidator(resolve_reference)]
+
+
+def load_object(reference: str) -> Any:
+    """Imports "file.py:name" or "module:name". Any failure is a ValueError with the file, line and cause."""
+    where, _, name = reference.rpartition(":")
+    module = _import(where)
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise ValueError(f"{where} has no {name!r}; it defines: {', '.join(defined) or 'nothing'}")
+    return getattr(module, name)
+
+
+def source_file(reference: str) -> Path | None:
+    file = getattr(_import(reference.rpartition(":")[0]), "__file__", None)
+    return Path(file) if file else None
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ValueError(f"{purpose} needs {module}, which is not installed: pip install 'megatron-rl[{extra}]'")
+
+
+def _import(where: str) -> ModuleType:
+    try:
+        return _import_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+    except SyntaxError as error:
+        raise ValueError(f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}") from error
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f"{frames[0].filename}, line {frames[0].lineno}" if frames else where
+        raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named after the whole path, so that two reward.py files, or a user's math.py, displace nothing.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no stale bytecode after a quick edit
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
