@@ -1,5 +1,7 @@
 """Settings of the engine and the server. Each field is a key under `inference:` and a flag of `serve`."""
 
+import datetime
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,5 +22,28 @@ class EngineConfig(BaseModel):
 
 
 class InferenceConfig(EngineConfig):
-    host: str = Field("127.0.0.1", description="Address to listen on.")
+    host: str = Field("127.0.0.1", description="Address to listen on. Any but loopback needs MEGATRON_RL_API_KEY.")
     port: int = Field(0, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
+    zmq_port: int | None = Field(
+        None, ge=1, le=65535, description="Also take InferenceClients on this TCP port. Needs MEGATRON_RL_API_KEY."
+    )
+    served_name: str | None = Field(None, description="The model's name in the API. By default as it was given.")
+    tokenizer: str | None = Field(
+        None, description="Another tokenizer: a folder, a hub name, module:factory or file.py:factory."
+    )
+    trust_remote_code: bool = Field(False, description="Run tokenizer code that comes with the model.")
+    chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
+    template_date: datetime.date | None = Field(
+        None, description="The date for templates that print today's. By default the day of the start."
+    )
+    tool_parser: Literal["auto", "hermes", "llama3", "none"] = Field(
+        "auto", description="How tool calls are read from a reply; auto goes by the template."
+    )
+    reasoning_parser: Literal["auto", "think", "none"] = Field(
+        "auto", description="How reasoning is split from a reply; auto goes by the template."
+    )
+    max_requests: int | None = Field(
+        None, ge=1, description="Open requests past which the answer is 429: 4096, and 1048576 in training."
+    )
+    max_body_bytes: int = Field(32 << 20, ge=1024, description="Largest request body.")
+    drain_seconds: float = Field(30, ge=0, description="How long `serve` lets open requests finish after SIGTERM.")

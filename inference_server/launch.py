@@ -27,6 +27,12 @@ class Launch:
         return f"ipc://{self.socket_folder}/clients"
 
     @property
+    def remote_client_address(self) -> str | None:
+        """The same ROUTER for other hosts, which must hold the API key."""
+        host = {"localhost": "127.0.0.1"}.get(self.config.host, self.config.host)
+        return f"tcp://{host_and_port(host, self.config.zmq_port)}" if self.config.zmq_port else None
+
+    @property
     def engine_address(self) -> str:
         """The coordinator's ROUTER for engines, and for their supervisor's `EngineFailed`."""
         return f"ipc://{self.socket_folder}/engines"
@@ -35,3 +41,7 @@ class Launch:
     def weights_address(self) -> str:
         """The trainer's socket for hand-offs. Weights never pass the coordinator."""
         return f"ipc://{self.socket_folder}/weights"
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,5 +1,7 @@
 """Starts the server and the engine. `megatron-rl serve` and training share this path."""
 
+import http.client
+import ipaddress
 import json
 import os
 import socket
@@ -8,12 +10,14 @@ import time
 import urllib.error
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import zmq
 
 from inference_server.config import Device, InferenceConfig, Precision
-from inference_server.launch import Launch
+from inference_server.launch import Launch, host_and_port
 from inference_server.processes import Child, Supervisor
+from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment
 from inference_server.transport.protocol import CODEC, EngineFailed
 
 
@@ -28,10 +32,13 @@ class InferenceService:
         config: InferenceConfig,
         with_trainer: bool = False,
     ) -> None:
+        check_server_config(config)
         self._supervisor = supervisor
+        self.api_key = api_key_from_environment()  # the children read it there too, so it is in no file and no argv
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with _listen(config.host, config.port) as listener:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-            self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+            self.url = f"http://{host_and_port(host, listener.getsockname()[1])}/v1"
             bucket_fd = _anonymous_memory() if with_trainer else None
             self.launch = Launch(
                 model, model_folder, device, precision, config, supervisor.folder, listener.fileno(), bucket_fd
@@ -46,22 +53,53 @@ class InferenceService:
         entry = "inference_server.engine.process:main"
         return self._supervisor.spawn("engine", entry, self.launch, inherited, self._tell_coordinator)
 
-    def wait_until_ready(self) -> None:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        while True:
-            self._supervisor.check()
+    def health(self) -> dict[str, Any] | None:
+        """What /health says, or None where the server does not answer within a second."""
+        request = urllib.request.Request(f"{self.url}/health", headers={"Authorization": f"Bearer {self.api_key}"})
+        try:
             try:
-                with opener.open(f"{self.url}/health", timeout=1) as reply:
-                    if json.load(reply)["status"] == "ready":
-                        return
-            except OSError:  # still starting; a child that cannot start exits, which `check` reports
-                time.sleep(0.05)
+                reply = self._opener.open(request, timeout=1)
+            except urllib.error.HTTPError as not_ready:
+                reply = not_ready
+            with reply:
+                return json.load(reply)
+        except (OSError, http.client.HTTPException):
+            return None
+
+    def wait_until_ready(self) -> None:
+        # A child that cannot start exits, which `check` reports.
+        while (self.health() or {}).get("status") != "ready":
+            self._supervisor.check()
+            time.sleep(0.05)
 
     def _tell_coordinator(self, engine: Child, cause: str) -> None:
         with zmq.Context() as context, context.socket(zmq.DEALER) as messenger:
             messenger.linger = 500
             messenger.connect(self.launch.engine_address)
             messenger.send(CODEC.encode(EngineFailed(engine.pid, cause)))
+
+
+def check_server_config(config: InferenceConfig) -> None:
+    """Raises ValueError for what would otherwise fail only once the server runs, or leave it open to anyone."""
+    api_key = api_key_from_environment()
+    if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+        raise ValueError(f"{API_KEY_VARIABLE} must be printable ASCII, with no space at either end")
+    if not api_key and not _is_loopback(config.host):
+        raise ValueError(f"host {config.host!r} is not loopback, so it needs an API key: set {API_KEY_VARIABLE}")
+    if not api_key and config.zmq_port:
+        raise ValueError(f"zmq_port needs an API key: set {API_KEY_VARIABLE}")
+    if config.chat_template and not config.chat_template.is_file():
+        raise ValueError(f"chat_template: there is no file {config.chat_template}")
+    tokenizer_source = (config.tokenizer or "").rpartition(":")[0]
+    if tokenizer_source.endswith(".py") and not Path(tokenizer_source).is_file():
+        raise ValueError(f"tokenizer: there is no file {tokenizer_source}")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _listen(host: str, port: int) -> socket.socket:

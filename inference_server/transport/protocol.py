@@ -10,6 +10,9 @@ from inference_server.transport.codec import Codec
 
 MAX_SAMPLES = 1024
 HEARTBEAT_SECONDS = 0.5
+# Silence is counted in ticks of the listener, not in wall time, so that a suspended machine is no death.
+SILENT_TICKS = 20
+EVERY_REQUEST = -1  # the `request_id` of a `Failure` that answers a frame which could not be read
 
 
 @dataclass(frozen=True)

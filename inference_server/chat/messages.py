@@ -1,0 +1,123 @@
+"""A chat message as clients send it, and as templates expect it."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from inference_server.generation import TokenId
+from inference_server.spelling import did_you_mean
+
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+
+
+class ClientObject(BaseModel):
+    """An object in a request. Null means absent, and a field that is not known is refused."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    ignored: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change the output
+    # Fields of OpenAI's API that are not implemented, each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        fields = {name: value for name, value in given.items() if value is not None and name not in cls.ignored}
+        for name, value in fields.items():
+            if name in cls.unsupported:
+                if value not in cls.unsupported[name]:
+                    raise PydanticCustomError("unsupported_parameter", "not supported by this server", {"field": name})
+            elif name not in known:
+                hint = did_you_mean(name, known)
+                raise PydanticCustomError("unknown_parameter", "unknown field{hint}", {"field": name, "hint": hint})
+        return fields
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str | dict[str, Any]
+
+    def parsed_arguments(self) -> Any:
+        """Templates expect an object. Anything else is passed on as the client wrote it."""
+        try:
+            parsed = from_json(self.arguments) if isinstance(self.arguments, str) else self.arguments
+        except ValueError:
+            return self.arguments
+        return parsed if isinstance(parsed, dict) else self.arguments
+
+
+class MessageToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise ValueError(f'only parts like {{"type": "text", "text": "..."}} are supported, not {kind!r:.40}')
+        texts.append(part[kind])
+    return "".join(texts)
+
+
+class Message(ClientObject):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # the name that some clients use
+    tool_calls: Annotated[list[MessageToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+    prompt_token_ids: TokenIds | None = None
+    generation_token_ids: TokenIds | None = None
+
+    # A client may send back all that it was given.
+    ignored = frozenset(
+        {"refusal", "annotations", "parsed", "provider_specific_fields", "raw_text", "weight_versions"}
+        | {"generation_log_probs", "generation_kept_ids", "prompt_log_probs"}
+    )
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
+
+    @field_validator("tool_calls", "prompt_token_ids", "generation_token_ids")
+    @classmethod
+    def _only_from_the_assistant(cls, value: Any, info: Any) -> Any:
+        if value and info.data.get("role") != "assistant":
+            raise ValueError("only an assistant message can have this field")
+        return value
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Message":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs `content`")
+        return self
+
+    @property
+    def thoughts(self) -> str:
+        return self.reasoning_content or self.reasoning or ""
+
+    def for_template(self, knows_developer: bool) -> dict[str, Any]:
+        """Empty fields are left out, since templates test for a key's presence."""
+        calls = [
+            {
+                **({"id": call.id} if call.id else {}),
+                "type": "function",
+                "function": {"name": call.function.name, "arguments": call.function.parsed_arguments()},
+            }
+            for call in self.tool_calls
+        ]
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.thoughts,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+        }
+        role = "system" if self.role == "developer" and not knows_developer else self.role
+        return {"role": role, "content": self.content, **{key: value for key, value in optional.items() if value}}

@@ -1,0 +1,138 @@
+"""Splice or branch: a chat's prompt continues from the ids that were sampled, wherever that is still the same chat.
+
+An assistant message that echoes its ids is continued from if
+1. its prompt is the one that the messages before it give,
+2. the message still says what its ids say, and
+3. the template, given the whole chat, keeps all that came before the message and all that is in it.
+The latest such message wins. With none, the prompt is the template's own.
+"""
+
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from inference_server.chat.format import ChatFormat
+from inference_server.chat.messages import Message
+from inference_server.chat.parsers import THINK_CLOSE, THINK_OPEN, Reply
+from inference_server.chat.reply_text import ReplyText
+from inference_server.chat.template import ChatTemplate, TemplateOptions
+from inference_server.generation import InvalidRequest
+
+# Thinking templates end a prompt with this and leave it out of the history. No content is lost with it.
+_THINK_SCAFFOLD = re.compile(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z")
+_REMEMBERED_STOP_STRINGS = 256
+
+
+@dataclass(frozen=True)
+class _SampledTurn:
+    ids: list[int]  # prompt and reply
+    ended: bool  # by an end token
+    history: str  # the template's text up to the reply
+    text: str
+    reply: Reply
+
+
+class PromptBuilder:
+    def __init__(self, chat_format: ChatFormat, template: ChatTemplate) -> None:
+        self._format = chat_format
+        self._template = template
+        self._vocabulary = vocabulary = chat_format.vocabulary
+        end_texts = [re.escape(text) for token in vocabulary.end_ids if (text := vocabulary.decode([token]))]
+        self._end_token = re.compile("|".join(end_texts) or "(?!)")
+        self._stop_strings: OrderedDict[str, None] = OrderedDict()
+
+    def remember_stop_strings(self, stop: Iterable[str]) -> None:
+        """They tell a reply that a stop string cut from one that its agent shortened, whatever the next turn sets."""
+        for string in stop:
+            self._stop_strings[string] = None
+            self._stop_strings.move_to_end(string)
+        while len(self._stop_strings) > _REMEMBERED_STOP_STRINGS:
+            self._stop_strings.popitem(last=False)
+
+    def build(self, messages: Sequence[Message], options: TemplateOptions, splice: bool = True) -> list[int]:
+        turns: list[_SampledTurn] = []
+        for position in range(1, len(messages) if splice else 0):
+            if turn := self._sampled_turn(messages[position], messages[:position], options, turns):
+                turns.append(turn)
+        return self._prompt(messages, options, turns, self._template.text(messages, options) if turns else "")
+
+    def _prompt(
+        self, messages: Sequence[Message], options: TemplateOptions, turns: list[_SampledTurn], text: str
+    ) -> list[int]:
+        for turn in reversed(turns):
+            if (rest := self._text_after(turn, text)) is not None:
+                return turn.ids + self._encode_after(turn, rest)
+        ids = self._template.token_ids(messages, options)
+        return self._vocabulary.with_bos(ids) if options.add_bos else ids
+
+    def _sampled_turn(
+        self, message: Message, earlier: Sequence[Message], options: TemplateOptions, turns: list[_SampledTurn]
+    ) -> _SampledTurn | None:
+        """Conditions 1 and 2."""
+        prompt, sampled = message.prompt_token_ids, message.generation_token_ids
+        if not prompt or not sampled:
+            return None
+        try:
+            history = self._template.text(earlier, options)
+            expected = self._prompt(earlier, options, turns, history)
+        except InvalidRequest:  # the template accepts no chat that ends here, so nothing was sampled after it
+            return None
+        if prompt != expected and not self._spells_the_same(prompt, expected, earlier):
+            return None
+        ended = sampled[-1] in self._vocabulary.end_ids
+        whole = self._vocabulary.decode(sampled)
+        for stop in [[], *([string] for string in list(self._stop_strings) if string in whole)]:
+            if stop and stop[0] in self._vocabulary.decode(sampled[:-1]):
+                continue  # it would have ended the reply sooner
+            text = ReplyText(self._vocabulary, stop, starts_text=True).push(sampled, last=True)
+            reply = self._format.reply_parser(prompt, with_tools=bool(message.tool_calls)).push(text, last=True)
+            if _says(message, reply) or _says(message, Reply(content=text)):
+                return _SampledTurn(prompt + sampled, ended, _THINK_SCAFFOLD.sub("", history), text, reply)
+        return None
+
+    def _spells_the_same(self, prompt: list[int], expected: list[int], earlier: Sequence[Message]) -> bool:
+        given, wanted = self._vocabulary.decode(prompt), self._vocabulary.decode(expected)
+        # Megatron's clients echo ids on the last reply alone, so the template may have trimmed the earlier ones.
+        if any(message.role == "assistant" and not message.generation_token_ids for message in earlier):
+            return _squeeze(given) == _squeeze(wanted)
+        return given == wanted
+
+    def _text_after(self, turn: _SampledTurn, text: str) -> str | None:
+        """Condition 3. Returns the rest of the chat's text, from the token that closes the turn."""
+        if not text.startswith(turn.history):
+            return None
+        start = len(turn.history)
+        if closer := self._end_token.search(text, start):
+            return text[closer.start() :] if _keeps(text[start : closer.start()], turn) else None
+        # A template that closes turns with plain text gives no boundary but the reply itself.
+        for spelling in (turn.text, turn.text.strip()):
+            if text.startswith(spelling, start):
+                return text[start + len(spelling) :]
+        return None
+
+    def _encode_after(self, turn: _SampledTurn, rest: str) -> list[int]:
+        ids = self._vocabulary.encode(rest)
+        closed_twice = turn.ended and ids and ids[0] in self._vocabulary.end_ids
+        return ids[1:] if closed_twice else ids
+
+
+def _says(message: Message, reply: Reply) -> bool:
+    calls = [(call.function.name, call.function.parsed_arguments()) for call in message.tool_calls]
+    return (
+        message.content.strip() == reply.content.strip()
+        and message.thoughts.strip() == reply.reasoning.strip()
+        and calls == [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+    )
+
+
+def _keeps(rendered: str, turn: _SampledTurn) -> bool:
+    reply, rendered = turn.reply, _squeeze(rendered)
+    parts = [reply.content, *(call.name for call in reply.tool_calls)]
+    parts += [reply.reasoning + THINK_CLOSE] if reply.reasoning else []
+    return _squeeze(turn.text) in rendered or all(_squeeze(part) in rendered for part in parts)
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,85 @@
+"""A model's chat template: what it reads, and what it makes of a conversation."""
+
+import datetime
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import jinja2
+
+from inference_server.chat.messages import Message
+from inference_server.generation import InvalidRequest
+from inference_server.spelling import did_you_mean
+from inference_server.token_ids import as_token_ids
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# Names that `apply_chat_template` takes for itself, so that a template never gets them as switches.
+_NOT_SWITCHES = frozenset(
+    {"self", "conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"}
+    | {"continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"}
+    | {"return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"}
+)
+
+
+@dataclass(frozen=True)
+class TemplateOptions:
+    """All that shapes a prompt besides its messages."""
+
+    tools: list[dict[str, Any]] | None = None
+    switches: dict[str, Any] = field(default_factory=dict)
+    add_bos: bool = False
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, sources: str | dict[str, str], today: datetime.date) -> None:
+        """`sources` is Jinja text, or several by name. It is empty for a tokenizer that renders chats in code."""
+        self._tokenizer = tokenizer
+        named = sources if isinstance(sources, dict) else {"default": sources}
+        # A prompt that changed at midnight would break the prefix cache, splicing and a run's repeatability.
+        self._sources = {
+            name: _TODAY.sub(lambda call: json.dumps(today.strftime(call[2])), source) for name, source in named.items()
+        }
+        self.source = "\n".join(self._sources.values())
+        self._variables = _variables(self.source)
+        self._knows_developer = bool(re.search("""["']developer["']""", self.source))
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables or not self.source
+
+    def check_switch(self, name: str) -> None:
+        if name in _NOT_SWITCHES:
+            raise InvalidRequest(f"`{name}` cannot be set as a switch of the chat template")
+        if not self.reads(name):
+            hint = did_you_mean(name, self._variables - _NOT_SWITCHES)
+            if name == "reasoning_effort":
+                hint = "; it reads `enable_thinking` of `chat_template_kwargs`" if self.reads("enable_thinking") else ""
+            raise InvalidRequest(f"this model's chat template never reads `{name}`, so it would have no effect{hint}")
+
+    def text(self, messages: Sequence[Message], options: TemplateOptions) -> str:
+        return self._apply(messages, options, tokenize=False)
+
+    def token_ids(self, messages: Sequence[Message], options: TemplateOptions) -> list[int]:
+        return as_token_ids(self._apply(messages, options, tokenize=True))
+
+    def _apply(self, messages: Sequence[Message], options: TemplateOptions, tokenize: bool) -> Any:
+        source = self._sources.get("tool_use" if options.tools else "default") or self._sources.get("default")
+        try:
+            return self._tokenizer.apply_chat_template(
+                [message.for_template(self._knows_developer) for message in messages],
+                tools=options.tools,
+                chat_template=source or None,
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                **options.switches,
+            )
+        except Exception as error:  # a template is a program, and the request's values can make it raise anything
+            raise InvalidRequest(f"the chat template refused the request: {type(error).__name__}: {error}") from error
+
+
+def _variables(source: str) -> set[str]:
+    """The names in a template's code, bar attributes and filters. Lexing, unlike parsing, allows any custom tag."""
+    tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(source) if kind != "whitespace"]
+    return {text for (_, before), (kind, text) in pairwise(tokens) if kind == "name" and before not in (".", "|")}

@@ -1,0 +1,133 @@
+"""/chat/completions: messages to a prompt, and samples to assistant messages."""
+
+import hashlib
+import logging
+from dataclasses import replace
+from itertools import zip_longest
+
+from inference_server.chat.format import ChatFormat
+from inference_server.chat.parsers import CALL_CLOSE, ToolCall
+from inference_server.chat.prompts import PromptBuilder
+from inference_server.chat.reply_text import ReplyText
+from inference_server.chat.template import ChatTemplate, TemplateOptions
+from inference_server.generation import Generation, InvalidRequest
+from inference_server.http.errors import ApiError
+from inference_server.http.replies import LOWEST_LOG_PROB, Choice, Job, Json, refuse_hopeless_text, token_text
+from inference_server.http.requests import ChatRequest
+
+_NO_TEMPLATE = (
+    "this model has no chat template: give one with `--chat-template FILE` (`inference.chat_template` in a config), "
+    "or send plain text to /completions"
+)
+_log = logging.getLogger(__name__)
+
+
+class ChatCompletions:
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._format = chat_format
+        self._builder = chat_format.template and PromptBuilder(chat_format, chat_format.template)
+        self._logged: set[str] = set()
+
+    def prepare(self, body: bytes, max_context: int) -> Job:
+        request = ChatRequest.parse(body)
+        template = self._format.template
+        if not template or not self._builder:
+            raise ApiError(400, "no_chat_template", _NO_TEMPLATE, "messages")
+        limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+        params = request.sampling_params(limit, request.top_logprobs)
+        if _may_call(request) and not request.parallel_tool_calls and self._format.tool_parser == "hermes":
+            params = replace(params, stop=(*params.stop, CALL_CLOSE))
+        options = TemplateOptions(request.tools or None, _switches(request, template), bool(request.add_BOS))
+        characters = sum(len(message.content) for message in request.messages)
+        refuse_hopeless_text(characters, self._format.vocabulary, max_context)
+        self._builder.remember_stop_strings(request.stop)
+        prompt = self._builder.build(request.messages, options, splice=request.prevent_retokenization is not False)
+        choices = [_ChatChoice(request, self._format, prompt) for _ in range(request.n)]
+        return Job(request, [prompt], params, choices, self._warnings(request, template))
+
+    def _warnings(self, request: ChatRequest, template: ChatTemplate) -> list[str]:
+        """These are no errors, since an agent may describe its tools in a message and read the calls itself."""
+        warnings = []
+        if request.tools and not template.reads("tools"):
+            warnings.append("this model's chat template never reads `tools`, so the model does not see them")
+        if _may_call(request) and not self._format.tool_parser:
+            warnings.append("no parser for `tools` suits this model, so calls come back as text; see `tool_parser`")
+        for warning in set(warnings) - self._logged:
+            self._logged.add(warning)
+            _log.warning(warning)
+        return warnings
+
+
+def _may_call(request: ChatRequest) -> bool:
+    return bool(request.tools) and request.tool_choice == "auto"
+
+
+def _switches(request: ChatRequest, template: ChatTemplate) -> Json:
+    switches, effort = dict(request.chat_template_kwargs), request.reasoning_effort
+    if effort is not None and switches.setdefault("reasoning_effort", effort) != effort:
+        raise ApiError.invalid("reasoning_effort", "differs from the one in `chat_template_kwargs`")
+    for name in switches:
+        try:
+            template.check_switch(name)
+        except InvalidRequest as error:
+            param = f"chat_template_kwargs.{name}" if name in request.chat_template_kwargs else name
+            raise ApiError(400, "unsupported_parameter", str(error), param) from error
+    return switches
+
+
+class _ChatChoice(Choice):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, chat_format: ChatFormat, prompt: list[int]) -> None:
+        super().__init__(request, chat_format.vocabulary, prompt)
+        self._with_log_probs = request.logprobs
+        self._with_ids = request.return_tokenized_data or bool(request.prevent_retokenization)
+        self._text = ReplyText(self.vocabulary, request.stop, starts_text=True)
+        self._parser = chat_format.reply_parser(prompt, _may_call(request))
+        self._calls = 0
+        self._started = False
+
+    def whole(self, generation: Generation) -> Json:
+        delta = self._delta(generation)
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        message = {"content": None, "refusal": None, **delta, **self.token_fields(self._with_ids)}
+        if self._calls and not message["content"]:
+            message["content"] = None
+        return {"message": message, **self._outcome(generation)}
+
+    def chunk(self, piece: Generation) -> Json:
+        chunk = {"delta": self._delta(piece), **self._outcome(piece)}
+        return chunk | self.token_fields(self._with_ids) if piece.finish_reason else chunk
+
+    def _delta(self, piece: Generation) -> Json:
+        last = piece.finish_reason is not None
+        reply = self._parser.push(self._text.push(piece.token_ids, last), last)
+        delta: Json = {} if self._started else {"role": "assistant", "content": ""}
+        self._started = True
+        calls = [self._tool_call(call, piece.index) for call in reply.tool_calls]
+        parts = {"reasoning_content": reply.reasoning, "content": reply.content, "tool_calls": calls}
+        return delta | {name: part for name, part in parts.items() if part}
+
+    def _tool_call(self, call: ToolCall, choice_index: int) -> Json:
+        # The id comes back in the next request, whose content seeds its sampling, so it must not be random.
+        digest = hashlib.sha256(repr((self.prompt, choice_index, self._calls, call)).encode()).hexdigest()
+        function = {"name": call.name, "arguments": call.arguments}
+        self._calls += 1
+        return {"index": self._calls - 1, "id": f"call_{digest[:24]}", "type": "function", "function": function}
+
+    def _outcome(self, piece: Generation) -> Json:
+        reason = "tool_calls" if self._calls and piece.finish_reason == "stop" else piece.finish_reason
+        if not self._with_log_probs:
+            return {"logprobs": None, "finish_reason": reason}
+        content = [
+            {**self._scored(token, log_prob), "top_logprobs": [self._scored(*other) for other in others or ()]}
+            for (token, log_prob), others in zip_longest(
+                zip(piece.token_ids, piece.raw_log_probs, strict=True), piece.top_log_probs
+            )
+        ]
+        return {"logprobs": {"content": content, "refusal": None}, "finish_reason": reason}
+
+    def _scored(self, token: int, log_prob: float) -> Json:
+        spelling = self.vocabulary.bytes_of(token)
+        return {"token": token_text(spelling), "logprob": max(log_prob, LOWEST_LOG_PROB), "bytes": list(spelling)}

@@ -1,0 +1,96 @@
+"""The server process: the coordinator and the HTTP app on one event loop."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import hypercorn.asyncio
+
+from inference_server.chat.format import ChatFormat
+from inference_server.http.app import Server
+from inference_server.launch import Launch
+from inference_server.transport.auth import api_key_from_environment
+from inference_server.transport.client import InferenceClient
+from inference_server.transport.coordinator import Coordinator
+from inference_server.transport.protocol import Welcome
+
+_SERVING_MAX_REQUESTS = 4096
+_TRAINING_MAX_REQUESTS = 1 << 20  # a run bounds its own requests
+
+
+def main(launch: Launch) -> None:
+    logging.basicConfig(format="server: %(message)s")
+    _allow_many_connections()
+    if not launch.config.tokenizer and not launch.config.trust_remote_code:
+        _hide_torch()
+    asyncio.run(_serve(launch, ChatFormat.load(launch.model_folder, launch.config)))
+
+
+async def _serve(launch: Launch, chat_format: ChatFormat) -> None:
+    config, vocabulary, api_key = launch.config, chat_format.vocabulary, api_key_from_environment()
+    welcome = Welcome(vocabulary.token_bytes, sorted(vocabulary.end_ids))
+    max_requests = config.max_requests or (_TRAINING_MAX_REQUESTS if launch.in_training else _SERVING_MAX_REQUESTS)
+    async with (
+        Coordinator(launch.client_address, launch.engine_address, welcome, max_requests) as coordinator,
+        InferenceClient(launch.client_address) as client,
+        asyncio.TaskGroup() as tasks,
+    ):
+        if launch.remote_client_address and api_key:
+            coordinator.admit_remote_clients(launch.remote_client_address, api_key)
+        server = Server(launch, chat_format, coordinator, client, api_key)
+        self_test = tasks.create_task(_self_test(server, coordinator, api_key))
+        drain_seconds = 0 if launch.in_training else config.drain_seconds
+
+        async def wait_for_sigterm() -> None:
+            terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, terminated.set)
+            await terminated.wait()
+            self_test.cancel()
+            loop.call_later(drain_seconds, coordinator.fail_requests, "the server is shutting down")
+
+        settings = hypercorn.Config()
+        settings.bind = [f"fd://{launch.listener_fd}"]
+        settings.backlog = 4096
+        settings.errorlog = logging.getLogger("hypercorn")
+        settings.keep_alive_timeout = 600  # longer than clients keep an idle connection, so none is closed under them
+        settings.graceful_timeout = drain_seconds + 2
+        await hypercorn.asyncio.serve(server.app, settings, shutdown_trigger=wait_for_sigterm)
+
+
+async def _self_test(server: Server, coordinator: Coordinator, api_key: str | None) -> None:
+    """One request through every layer, so that an incompatible library stops the start, and not each request."""
+
+    async def error_of(path: str, **body: object) -> dict[str, str] | None:
+        while True:
+            while coordinator.status != "ready":
+                await asyncio.sleep(0.02)
+            response = await server.app.test_client().post(
+                path, json={**body, "max_tokens": 1, "temperature": 0}, headers={"Authorization": f"Bearer {api_key}"}
+            )
+            if response.status_code not in (429, 503):
+                return (await response.get_json()).get("error")
+            await asyncio.sleep(0.1)
+
+    error = await error_of("/chat/completions", messages=[{"role": "user", "content": "Hi"}])
+    if error and error["code"] in ("no_chat_template", "context_length_exceeded"):  # plain text can still be served
+        error = await error_of("/completions", prompt=[0])
+    if error:
+        raise RuntimeError(f"the server's self-test failed: {error['message']}")
+    server.passed_self_test = True
+
+
+def _hide_torch() -> None:
+    """Tokenizers need no torch, but transformers imports it if it can, at a cost of seconds and 200 MB."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

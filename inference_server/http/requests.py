@@ -1,0 +1,194 @@
+"""The bodies of /chat/completions and /completions, and the limits on them."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic_core import from_json
+
+from inference_server.chat.messages import ClientObject, Message, TokenIds
+from inference_server.generation import MAX_KEPT_IDS, MAX_TOP_LOG_PROBS, SamplingParams
+from inference_server.http.errors import ApiError
+from inference_server.transport.protocol import MAX_SAMPLES
+
+MAX_NESTING = 64
+MAX_MESSAGES = 2048
+MAX_TOOLS = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIASED_TOKENS = 1024
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASED_TOKENS),
+]
+
+
+class StreamOptions(ClientObject):
+    include_usage: bool = False
+
+    ignored = frozenset({"include_obfuscation"})
+
+
+class GenerationRequest(ClientObject):
+    """What both endpoints take."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: StopStrings = Field(default_factory=list)
+    logit_bias: LogitBias = Field(default_factory=dict)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    # The rest is not in OpenAI's API.
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_BIASED_TOKENS)
+    ignore_eos: bool = False
+    clamp_max_tokens: bool = False
+    add_BOS: bool | None = None
+    streaming_interval: Annotated[int, Field(ge=1)] = 1
+    skip_prompt_log_probs: bool = True
+    return_tokenized_data: bool = False
+    return_kept_ids: bool = False
+    return_raw_text: bool = False
+
+    ignored = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    )
+    unsupported: ClassVar = {
+        "response_format": ({"type": "text"},),
+        "repetition_penalty": (1,),
+        "min_p": (0,),
+        "min_tokens": (0,),
+    }
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ApiError(400, "invalid_json", "the body must be a JSON object")
+        _check_nesting(fields)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise ApiError.from_validation(error) from error
+
+    def sampling_params(self, max_tokens: int | None, top_log_probs: int, echo: bool = False) -> SamplingParams:
+        # OpenAI reads top_p 0 as the likeliest token alone. Megatron's clients send it, with a top_k, for "off".
+        top_k = 1 if self.top_p == 0 and "top_k" not in self.model_fields_set else max(self.top_k, 0)
+        if self.return_kept_ids and not 1 <= top_k <= MAX_KEPT_IDS:
+            raise ApiError.invalid("return_kept_ids", f"needs a `top_k` from 1 to {MAX_KEPT_IDS}")
+        return SamplingParams(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_k=top_k,
+            top_p=self.top_p or 1.0,
+            seed=self.seed,
+            stop=tuple(self.stop),
+            stop_token_ids=tuple(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            logit_bias=tuple({int(token): bias for token, bias in self.logit_bias.items()}.items()),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            top_log_probs=top_log_probs,
+            prompt_log_probs=echo or not self.skip_prompt_log_probs,
+            return_kept_ids=self.return_kept_ids,
+        )
+
+
+def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool stays a plain mapping, because templates print its keys in the client's order."""
+    function = tool.get("function")
+    if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError('only tools like {"type": "function", "function": {"name": "..."}} are supported')
+    return tool
+
+
+Tool = Annotated[dict[str, Any], AfterValidator(_check_tool)]
+
+
+class ChatRequest(GenerationRequest):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    prevent_retokenization: bool | None = None  # splicing is on unless this is false; true also returns the ids
+
+    unsupported: ClassVar = {
+        **GenerationRequest.unsupported,
+        "audio": (),
+        "functions": ([],),
+        "function_call": ("none",),
+        "modalities": (["text"],),
+        "moderation": (),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    @field_validator("max_completion_tokens")
+    @classmethod
+    def _one_limit(cls, limit: int, info: Any) -> int:
+        if info.data.get("max_tokens") not in (None, limit):
+            raise ValueError("differs from `max_tokens`; give one of them")
+        return limit
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _with_logprobs(cls, count: int, info: Any) -> int:
+        if count and not info.data.get("logprobs"):
+            raise ValueError("needs `logprobs: true`")
+        return count
+
+
+def _as_batch(prompt: Any) -> Any:
+    is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+    return [prompt] if is_one else prompt
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[
+        list[str | TokenIds], Field(min_length=1, max_length=MAX_SAMPLES, fail_fast=True), BeforeValidator(_as_batch)
+    ]
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
+
+    unsupported: ClassVar = {**GenerationRequest.unsupported, "best_of": (1,), "suffix": ("",)}
+
+    @field_validator("prompt")
+    @classmethod
+    def _few_enough_choices(cls, prompts: list[Any], info: Any) -> list[Any]:
+        if len(prompts) * info.data.get("n", 1) > MAX_SAMPLES:
+            raise ValueError(f"the number of prompts times `n` can be at most {MAX_SAMPLES}")
+        return prompts
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [member for group in members for member in group if type(member) in (dict, list)]
+        if not level:
+            return
+    raise ApiError(400, "invalid_json", f"the body is nested more than {MAX_NESTING} levels deep")

@@ -1,0 +1,92 @@
+"""Serve a model through an OpenAI-style API."""
+
+import argparse
+import signal
+import sys
+import time
+from typing import Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from inference_server.config import Device, InferenceConfig, Precision
+from inference_server.processes import STOP_SECONDS, ChildFailed, Supervisor
+from inference_server.service import InferenceService, check_server_config
+
+DEFAULT_PORT = 8000
+_LAST_WORDS_SECONDS = 5.0  # after the engine's death, callers and probes can still learn the cause
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A hub name or a folder.")
+    parser.add_argument("--device", choices=get_args(Device), default="auto")
+    parser.add_argument(
+        "--precision", choices=get_args(Precision), default="auto", help="auto takes bf16 where the hardware has it."
+    )
+    for name, field in InferenceConfig.model_fields.items():
+        default = DEFAULT_PORT if name == "port" else field.default
+        text = (field.description or "").replace("%", "%%") + ("" if default is None else f" Default: {default}.")
+        if bool in (field.annotation, *get_args(field.annotation)):
+            parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, default=default, help=text)
+        elif get_origin(field.annotation) is Literal:
+            choices = get_args(field.annotation)
+            parser.add_argument(_flag(name), type=type(choices[0]), choices=choices, default=default, help=text)
+        else:
+            parser.add_argument(_flag(name), default=default, help=text)
+
+
+def run(args: argparse.Namespace) -> int:
+    from inference_server.model.architecture import Architecture
+    from inference_server.model.files import resolve_model
+
+    config = _config(args)
+    check_server_config(config)
+    folder = resolve_model(args.model)
+    Architecture.read(folder)
+    signal.signal(signal.SIGTERM, _raise_terminated)
+    with Supervisor() as supervisor:
+        service = InferenceService(supervisor, args.model, folder, args.device, args.precision, config)
+        try:
+            service.wait_until_ready()
+            print(f"Serving {config.served_name or args.model} at {service.url}", flush=True)
+            print(f"InferenceClient address: {service.launch.client_address}", flush=True)
+            _watch(supervisor, service)
+        except _Terminated:
+            print("Finishing open requests", file=sys.stderr, flush=True)
+            supervisor.stop(service.server, config.drain_seconds + STOP_SECONDS)
+            supervisor.check()
+    return 0
+
+
+class _Terminated(BaseException):
+    """SIGTERM arrived."""
+
+
+def _raise_terminated(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    raise _Terminated
+
+
+def _watch(supervisor: Supervisor, service: InferenceService) -> None:
+    try:
+        while (health := service.health() or {}).get("status") != "dead":
+            supervisor.check()
+            time.sleep(1)
+        failure = ChildFailed(health["cause"])
+    except ChildFailed as error:
+        failure = error
+    if service.server.process.poll() is None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # this exit is a failure, whatever comes now
+        time.sleep(_LAST_WORDS_SECONDS)
+    raise failure
+
+
+def _config(args: argparse.Namespace) -> InferenceConfig:
+    try:
+        return InferenceConfig.model_validate({name: getattr(args, name) for name in InferenceConfig.model_fields})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(": ".join([*(_flag(str(name)) for name in problem["loc"][:1]), problem["msg"]])) from error
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
