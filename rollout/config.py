@@ -238,6 +238,8 @@ class EnvironmentConfig(_Section):
             raise ValueError("needs either `reward` or `rewards`")
         if len(set(labels)) < len(labels):
             raise ValueError("two `rewards` have one name: give each a `name`")
+        if self.prompt_template and self.prompt_field not in ("question", "problem"):
+            raise ValueError("takes either `prompt_field` or `prompt_template`")
         if self.eval and self.holdout:
             raise ValueError("takes either `eval` or `holdout`")
         if not self.chat and (self.system_prompt or self.chat_template_kwargs):

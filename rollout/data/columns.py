@@ -34,7 +34,7 @@ class Columns:
             if matches:
                 names[matches[0]] = wanted
             elif wanted in self.required:
-                hint = "".join(f" (is it {name!r}?)" for name in difflib.get_close_matches(wanted, found, n=1))
+                hint = "".join(f" (is it {name!r}?)" for name in difflib.get_close_matches(wanted, found, 1, 0.7))
                 raise ValueError(f"there is no column {wanted!r}{hint}; {listing(found)}")
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"more than one column is named {repeated[0]!r}; {listing(found)}")

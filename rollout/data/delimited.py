@@ -13,6 +13,7 @@ from rollout.trajectory import Row
 
 _SEPARATORS = (",", ";", "\t", "|")
 _RECORDS_TO_SEARCH = 50
+_TOTALS = ("total", "totals", "grandtotal")
 
 Record = tuple[int, list[str]]
 
@@ -39,6 +40,7 @@ def read_delimited(text: str, columns: Columns) -> Iterator[tuple[int | str, Row
     needed = max((names.index(name) + 1 for name in columns.required + columns.optional if name in names), default=0)
     # A program may leave out empty cells at the end of a row, but those that the config reads must be there.
     least = needed or len(list(filter(None, names)))
+    last_line = text.rstrip(f"\n {header.separator}").count("\n") + 1
     for line, cells in _body(text, header):
         if len(cells) < least or (len(cells) > len(names) and any(cell.strip() for cell in cells[len(names) :])):
             cause = f"the row has {len(cells)} cells and the header {len(names)}"
@@ -46,6 +48,8 @@ def read_delimited(text: str, columns: Columns) -> Iterator[tuple[int | str, Row
             raise DataError(line, f"{cause} ({advice}); {listing(header.cells)}")
         if not names[-1] and len(cells) >= len(names) and cells[len(names) - 1].strip():
             raise DataError(line, f"{cells[len(names) - 1]!r:.60} is in a column with no name; {listing(header.cells)}")
+        if len(cells) > 1 and line == last_line and fold(cells[0]).rstrip(":") in _TOTALS:
+            raise DataError(line, f"the last row starts with {cells[0]!r}, so it is a sum and not a task: remove it")
         yield line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
 
 

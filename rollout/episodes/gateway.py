@@ -190,7 +190,7 @@ def _error(status: int, message: str, code: object) -> Response:
 
 def _bypass_proxies_for_loopback() -> None:
     """For the clients that an agent builds, and the programs that it starts."""
-    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112 - both are in use
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if hosts != "*" and "127.0.0.1" not in hosts.split(","):
         hosts = f"{hosts},127.0.0.1".lstrip(",")
     os.environ.update(no_proxy=hosts, NO_PROXY=hosts)

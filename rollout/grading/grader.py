@@ -97,7 +97,7 @@ class Grader:
             return call.failed(str(failure))
 
     def _batch_arguments(self, row: Row, prompt: str | list[Message], replies: Sequence[Reply]) -> dict[str, Any]:
-        """The keywords that TRL passes: one list per column, and messages in place of text if the prompt is messages."""
+        """TRL's keywords: one list per column, and messages in place of text if the prompt is messages."""
         conversational = self._config.conversational
         if conversational is None:
             conversational = not isinstance(prompt, str)

@@ -1,0 +1,66 @@
+"""What an evaluation says about each environment: mean reward with its interval, pass@k, and the signal for GRPO."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, variance
+
+from rollout.trajectory import Group
+
+_Z_95 = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Summary:
+    tasks: int
+    too_long: int
+    episodes: int
+    unscored: int
+    mean_reward: float | None
+    interval_95: tuple[float, float] | None
+    pass_at: dict[int, float]
+    varied_share: float | None  # of tasks whose rewards differ: only those give a gradient
+    reward_parts: dict[str, float]
+    end_reasons: dict[str, int]
+
+
+def summarize(groups: Sequence[Group], pass_reward: float = 1.0) -> Summary:
+    """Tasks are the unit, because the samples of one task are not independent."""
+    episodes = [trajectory for group in groups for trajectory in group.trajectories]
+    by_task = [[it.reward for it in group.trajectories if it.reward is not None] for group in groups]
+    by_task = [rewards for rewards in by_task if rewards]
+    means, most = [fmean(rewards) for rewards in by_task], max(map(len, by_task), default=0)
+    passes = [(len(rewards), sum(reward >= pass_reward - 1e-9 for reward in rewards)) for rewards in by_task]
+    ks = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    names = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
+    return Summary(
+        tasks=len(groups),
+        too_long=sum(not group.trajectories for group in groups),
+        episodes=len(episodes),
+        unscored=sum(episode.reward is None for episode in episodes),
+        mean_reward=fmean(means) if means else None,
+        interval_95=_interval(means) if len(means) > 1 else None,
+        pass_at={k: fmean(pass_at_k(n, right, k) for n, right in passes if n >= k) for k in ks},
+        varied_share=fmean(len(set(rewards)) > 1 for rewards in by_task) if most > 1 else None,
+        reward_parts={
+            name: fmean(it.reward_parts[name] for it in episodes if name in it.reward_parts) for name in names
+        },
+        end_reasons=dict(Counter(episode.end_reason for episode in episodes).most_common()),
+    )
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _interval(means: Sequence[float]) -> tuple[float, float]:
+    size, mean = len(means), fmean(means)
+    if set(means) <= {0, 1}:  # Wilson's interval, which does not shrink to nothing at 0% or 100%
+        pull = _Z_95**2 / size
+        centre = (mean + pull / 2) / (1 + pull)
+        half = _Z_95 * math.sqrt(mean * (1 - mean) / size + pull / (4 * size)) / (1 + pull)
+        return max(0.0, centre - half), min(1.0, centre + half)
+    half = _Z_95 * math.sqrt(variance(means) / size)
+    return mean - half, mean + half

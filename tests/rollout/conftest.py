@@ -1,0 +1,63 @@
+import json
+import textwrap
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rollout.collector import Collector
+from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from tests.rollout.mock_server import MockServer
+
+
+@pytest.fixture
+async def server():
+    async with MockServer().running() as running:
+        yield running
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text, bytes, or rows as JSON Lines."""
+
+    def write(name, content):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def build(tmp_path, write):
+    """A collector whose relative paths start in the test's folder, where rows.jsonl has one row."""
+    write("rows.jsonl", [{"question": "2 + 2?", "answer": "4"}])
+
+    def build(*environments, seed=0, evaluation=None, **rollout):
+        configs = [EnvironmentConfig.model_validate(it, context={"base": tmp_path}) for it in environments]
+        return Collector(configs, RolloutConfig(**{"group_size": 2} | rollout), EvalConfig(**evaluation or {}), seed)
+
+    return build
+
+
+@pytest.fixture
+def connected(build, server):
+    @asynccontextmanager
+    async def connected(*environments, **settings):
+        async with build(*environments, **settings).connect(server.url) as collector:
+            yield collector
+
+    return connected
+
+
+@pytest.fixture
+def play(connected):
+    """The trajectories of the first group."""
+
+    async def play(*environments, **settings):
+        async with connected(*environments, **settings) as collector:
+            return (await collector.group(0)).trajectories
+
+    return play
