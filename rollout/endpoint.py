@@ -136,6 +136,16 @@ async def open_endpoint(url: str, api_key: str | None, model: str, exact_tokens:
         yield Endpoint(session, url, model, exact_tokens)
 
 
+async def served_model(url: str, api_key: str | None) -> str:
+    async with open_endpoint(url, api_key, "", exact_tokens=False) as endpoint:
+        listing = await endpoint.call("/models")
+    try:
+        (model,) = listing["data"]
+        return model["id"]
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{url} does not list exactly one model, so name one: {str(listing)[:300]}") from None
+
+
 def _error_from(url: str, status: int, text: str) -> EndpointError:
     try:
         detail = json.loads(text)["error"]

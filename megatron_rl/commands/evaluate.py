@@ -1,0 +1,142 @@
+"""`megatron-rl eval`: does a task give any signal, and how good is a model at it?"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_rl.errors import RunFailed
+
+if TYPE_CHECKING:
+    from megatron_rl.config.schema import Config
+    from rollout.collector import Collector
+    from rollout.config import EvalConfig
+    from rollout.summary import Summary
+    from rollout.trajectory import Group
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="such as eval.prompts=32 eval.samples=16")
+    parser.add_argument("--model", help="a model in place of the config's; with --url, its name on that server")
+    parser.add_argument("--url", help="an OpenAI-style server, ending in /v1; its key is read from MEGATRON_RL_API_KEY")
+    parser.add_argument("--greedy", action="store_true", help="one greedy reply per task, not a group as in training")
+    parser.add_argument("--pass-reward", type=float, default=1.0, help="the least reward that passes (default: 1)")
+    parser.add_argument("--output", type=Path, help="folder for the results (default: OUTPUT_DIR-eval)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from megatron_rl.config import load_config
+
+    if args.url and not args.url.startswith(("http://", "https://")):
+        raise ValueError(f"--url {args.url} must start with http:// or https://")
+    config = load_config(args.config, args.overrides)
+
+    from rollout.collector import Collector
+    from rollout.endpoint import EndpointError
+    from rollout.health import TooManyUnscored
+    from rollout.summary import summarize
+
+    settings = _settings(config, args.greedy)
+    collector = Collector(config.environments, config.rollout, settings, config.seed)
+    output = args.output or Path(f"{config.output_dir}-eval")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"cannot create {output}: {error.strerror}") from error
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        if args.url:
+            groups = asyncio.run(_on_server(collector, args.url, args.model))
+        else:
+            groups = _on_model(collector, config, args.model or config.model)
+    except (EndpointError, TooManyUnscored) as error:
+        raise RunFailed(str(error)) from error
+
+    names = dict.fromkeys(group.env for group in groups)
+    summaries = {name: summarize([it for it in groups if it.env == name], args.pass_reward) for name in names}
+    _save(output, groups, summaries)
+    print(f"{settings.samples} episode(s) per task at temperature {settings.temperature:g}")
+    for name, summary in summaries.items():
+        print(f"\n{name}", *(f"  {label:<14}{text}" for label, text in _report(summary)), sep="\n")
+    print(f"\nTranscripts: {output / 'transcripts.jsonl'}")
+    if unscored := [name for name, summary in summaries.items() if summary.mean_reward is None]:
+        raise RunFailed(f"no episode of {', '.join(unscored)} could be scored")
+    return 0
+
+
+def _settings(config: Config, greedy: bool) -> EvalConfig:
+    """Unless the `eval` section says otherwise, sample as training would: that is where the signal comes from."""
+    if greedy:
+        return config.eval.model_copy(update={"samples": 1, "temperature": 0.0})
+    given = config.eval.model_dump(exclude_unset=True)
+    samples = 1 if given.get("temperature") == 0 else config.rollout.group_size
+    return config.eval.model_copy(update={"samples": samples, "temperature": config.rollout.temperature} | given)
+
+
+async def _on_server(collector: Collector, url: str, model: str | None) -> list[Group]:
+    from inference_server.transport.auth import API_KEY_VARIABLE
+    from rollout.endpoint import served_model
+
+    api_key = os.environ.get(API_KEY_VARIABLE)
+    async with collector.connect(url, api_key, model or await served_model(url, api_key), exact_tokens=False):
+        return await collector.evaluate(or_training_tasks=True)
+
+
+def _on_model(collector: Collector, config: Config, model: str) -> list[Group]:
+    from inference_server.model.architecture import Architecture
+    from inference_server.model.files import resolve_model
+    from inference_server.processes import Supervisor
+    from inference_server.service import InferenceService
+
+    folder = resolve_model(model)
+    Architecture.read(folder)
+    with Supervisor() as supervisor:
+        # A run with this config may be using its port.
+        inference = config.inference.model_copy(update={"port": 0, "zmq_port": None})
+        service = InferenceService(supervisor, model, folder, config.device, config.precision, inference)
+        service.wait_until_ready()
+
+        async def evaluate() -> list[Group]:
+            async with collector.connect(service.url, service.api_key, inference.served_name or model):
+                return await collector.evaluate(or_training_tasks=True)
+
+        try:
+            return asyncio.run(evaluate())
+        except Exception:
+            supervisor.check()  # a dead child is the better explanation
+            raise
+
+
+def _save(output: Path, groups: list[Group], summaries: dict[str, Summary]) -> None:
+    with (output / "transcripts.jsonl").open("w", encoding="utf-8") as file:
+        for group in groups:
+            for episode in group.trajectories:
+                record: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "reward": episode.reward}
+                record |= {"reward_parts": episode.reward_parts, "end_reason": episode.end_reason}
+                print(json.dumps(record | {"messages": episode.messages}), file=file)
+    (output / "summary.json").write_text(json.dumps({name: asdict(it) for name, it in summaries.items()}, indent=2))
+
+
+def _report(summary: Summary) -> list[tuple[str, str]]:
+    lines = [
+        ("tasks", f"{summary.tasks} ({summary.too_long} too long)"),
+        ("episodes", f"{summary.episodes} ({summary.unscored} unscored)"),
+        ("ended by", ", ".join(f"{reason} {count}" for reason, count in summary.end_reasons.items())),
+    ]
+    if summary.mean_reward is not None:
+        interval = " (95% interval {:.3f} to {:.3f})".format(*summary.interval_95) if summary.interval_95 else ""
+        lines.append(("mean reward", f"{summary.mean_reward:.3f}{interval}"))
+    if len(summary.reward_parts) > 1:
+        lines.append(("parts", ", ".join(f"{name} {mean:.3f}" for name, mean in summary.reward_parts.items())))
+    lines += [(f"pass@{k}", f"{chance:.3f}") for k, chance in summary.pass_at.items()]
+    if summary.varied_share is not None:
+        verdict = "" if summary.varied_share else ", so training would learn nothing"
+        lines.append(("signal", f"rewards vary within {summary.varied_share:.0%} of tasks{verdict}"))
+    return lines
