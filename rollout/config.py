@@ -94,6 +94,7 @@ class RolloutConfig(_Section):
     top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling; a value below 1 needs `top_k`.")
     lag: int = Field(0, ge=0, description="Steps that generation may run ahead of training.")
     partial: bool = Field(False, description="Let unfinished replies go on under new weights.")
+    partial_kv: Literal["keep", "recompute"] = Field("keep", description="What becomes of their keys and values.")
     grader_seconds: float = Field(30.0, gt=0, description="Time limit of one call of a reward function.")
     grader_workers: int = Field(4, ge=1, description="Most processes that run plain reward functions.")
     max_unscored_share: float = Field(

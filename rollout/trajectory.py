@@ -32,6 +32,14 @@ class Trajectory:
     end_reason: str = "done"
     reward_parts: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def sampled_length(self) -> int:
+        return sum(len(turn.generation_token_ids) for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return bool(self.turns) and self.turns[-1].finish_reason == "length"
+
 
 @dataclass(frozen=True)
 class Group:
