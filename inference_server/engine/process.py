@@ -13,9 +13,11 @@ from inference_server.engine.handoff import WeightReceiver
 from inference_server.generation import InvalidRequest
 from inference_server.hardware import choose_device, keep_freed_memory
 from inference_server.launch import Launch
+from inference_server.processes import WATCHDOG
 from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort, Failure, Hello, Submit, Welcome
 
 _RELAY_ADDRESS = "inproc://relay"
+_STALL_SECONDS = 600  # for one step or one hand-off
 
 
 @torch.inference_mode()
@@ -36,7 +38,9 @@ def main(launch: Launch) -> None:
         poller.register(weights.socket, zmq.POLLIN)
 
     while True:
+        WATCHDOG.expect_progress(None)
         ready = dict(poller.poll(0 if engine.has_work else None))
+        WATCHDOG.expect_progress(_STALL_SECONDS)
         if weights and weights.socket in ready:
             weights.receive()
         while coordinator.poll(0):

@@ -1,0 +1,49 @@
+"""From a group's rewards to its episodes' advantages."""
+
+import math
+import statistics
+
+from megatron_rl.config.schema import GrpoConfig
+from megatron_rl.errors import RunFailed
+from rollout.plugins import load_object
+from rollout.trajectory import Group, Trajectory
+
+
+def group_advantages(group: Group, config: GrpoConfig, max_tokens: int) -> list[float]:
+    """One for each trajectory. An unscored one gets 0 and has no part in the baseline."""
+    rewards = {
+        index: trajectory.reward - _overlong_penalty(trajectory, config, max_tokens)
+        for index, trajectory in enumerate(group.trajectories)
+        if trajectory.reward is not None
+    }
+    advantages = dict(zip(rewards, _advantages(list(rewards.values()), config), strict=True))
+    return [advantages.get(index, 0.0) for index in range(len(group.trajectories))]
+
+
+def has_spread(rewards: list[float]) -> bool:
+    """Rewards that differ by rounding alone have none."""
+    return len(rewards) > 1 and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
+
+
+def _advantages(rewards: list[float], config: GrpoConfig) -> list[float]:
+    if config.custom_advantage and rewards:
+        advantages = [float(value) for value in load_object(config.custom_advantage)(rewards)]
+        if len(advantages) != len(rewards) or not all(map(math.isfinite, advantages)):
+            raise RunFailed(f"{config.custom_advantage} gave {advantages} for the rewards {rewards}")
+        return advantages
+    if not has_spread(rewards):
+        return [0.0] * len(rewards)
+    mean, count = statistics.fmean(rewards), len(rewards)
+    scale = {
+        "normalized": 1 / (statistics.pstdev(rewards) + 1e-4),
+        "centered": 1.0,
+        "leave_one_out": count / (count - 1),
+    }[config.advantage]
+    return [(reward - mean) * scale for reward in rewards]
+
+
+def _overlong_penalty(trajectory: Trajectory, config: GrpoConfig, max_tokens: int) -> float:
+    if not config.overlong_tokens:
+        return 0.0
+    longest = max((len(turn.generation_token_ids) for turn in trajectory.turns), default=0)
+    return config.overlong_penalty * min(max(1 - (max_tokens - longest) / config.overlong_tokens, 0), 1)

@@ -1,0 +1,87 @@
+"""Attention over a prefix tree. Its cost follows the tree: there is no mask over the whole row."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+class TreeAttention(torch.nn.Module):
+    """Megatron's `core_attention`. In place of a mask it is handed the batch's `subtree_ends`."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, subtree_ends: torch.Tensor, **_: Any
+    ) -> torch.Tensor:
+        # From Megatron's [tokens, 1, heads, head_dim] to torch's [1, heads, tokens, head_dim], and back.
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        if query.is_cuda:
+            attended = _compiled_flex()(query, key, value, block_mask=tree_block_mask(subtree_ends), enable_gqa=True)
+        else:
+            attended = _SegmentAttention.apply(query, key, value, _segments(subtree_ends))
+        return attended.permute(2, 0, 1, 3).flatten(2)
+
+
+@functools.lru_cache(maxsize=4)  # by identity: all layers pass the same tensor
+def tree_block_mask(subtree_ends: torch.Tensor) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query < subtree_ends[key])
+
+    create = torch.compile(create_block_mask, dynamic=True) if subtree_ends.is_cuda else create_block_mask
+    return create(visible, None, None, len(subtree_ends), len(subtree_ends), device=subtree_ends.device)
+
+
+@functools.cache
+def _compiled_flex() -> Callable[..., torch.Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=True)
+
+
+def _segments(subtree_ends: torch.Tensor) -> list[tuple[slice, slice]]:
+    """Each unbranched run of nodes, and the nodes that see it: itself and its subtree."""
+    ends, lengths = subtree_ends.unique_consecutive(return_counts=True)
+    runs = zip(lengths.cumsum(0).tolist(), lengths.tolist(), ends.tolist(), strict=True)
+    return [(slice(stop - length, stop), slice(stop - length, end)) for stop, length, end in runs]
+
+
+class _SegmentAttention(torch.autograd.Function):
+    """Causal attention of each segment's subtree over the segment, merged by log-sum-exp."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: list[tuple[slice, slice]]
+    ) -> torch.Tensor:
+        output = torch.zeros_like(query, dtype=torch.float32)
+        total = torch.full(query.shape[:3], -torch.inf)
+        for keys, queries in segments:
+            part, weight = _flash(query[:, :, queries], key[:, :, keys], value[:, :, keys], is_causal=True)
+            output[:, :, queries].lerp_(part.float(), torch.sigmoid(weight - total[:, :, queries])[..., None])
+            total[:, :, queries] = torch.logaddexp(total[:, :, queries], weight)
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, total)
+        ctx.segments = segments
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, output, total = ctx.saved_tensors
+        of_query = torch.zeros_like(query, dtype=torch.float32)
+        of_key, of_value = torch.empty_like(key), torch.empty_like(value)
+        # Given the merged output and log-sum-exp, the kernel yields exactly this segment's share.
+        for keys, queries in ctx.segments:
+            inputs = (query[:, :, queries], key[:, :, keys], value[:, :, keys])
+            merged = (output[:, :, queries], total[:, :, queries])
+            share, of_key[:, :, keys], of_value[:, :, keys] = _flash_backward(
+                gradient[:, :, queries], *inputs, *merged, 0.0, True
+            )
+            of_query[:, :, queries] += share
+        return of_query.to(query.dtype), of_key, of_value, None

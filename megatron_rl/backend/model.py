@@ -1,0 +1,119 @@
+"""Megatron's GPTModel, set up to equal a Hugging Face model and to take prefix trees."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+
+from inference_server.model.architecture import Architecture
+from inference_server.model.rope import rope_frequencies
+from megatron_rl.backend.attention import TreeAttention
+from megatron_rl.backend.output_layer import VocabularyShard, sampled_log_probs
+from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.packing import PackedBatch
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        # Tells Megatron to sum this gradient over the tensor ranks, which each see other tokens.
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class TreeGPT(GPTModel):
+    """Called with a packed batch. The last stage returns each term's log-probability and entropy."""
+
+    def __init__(self, shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool) -> None:
+        config = _transformer_config(shape, parallel, dtype, recompute)
+        layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_norm, normalization="RMSNorm")
+        attention = layer.submodules.self_attention.submodules
+        attention.core_attention = TreeAttention
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+        if shape.qk_norm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        super().__init__(
+            config,
+            layer,
+            vocab_size=shape.vocab_size + -shape.vocab_size % parallel.tensor,
+            max_sequence_length=shape.max_context,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=shape.tied_output,
+            position_embedding_type="none",  # GPTModel's own RoPE ignores position ids, and a tree needs them
+        )
+        if self.post_process:
+            self.decoder.final_layernorm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
+        self.shape = shape
+        self.register_buffer("frequencies", rope_frequencies(shape), persistent=False)
+        rows = self.vocab_size // parallel.tensor
+        first_id = parallel_state.get_tensor_model_parallel_rank() * rows
+        group = parallel_state.get_tensor_model_parallel_group()
+        self._vocabulary = VocabularyShard(first_id, min(rows, shape.vocab_size - first_id), group)
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        embedded = self.embedding(batch.token_ids[None], None) if self.pre_process else None
+        angles = torch.outer(batch.positions.float(), self.frequencies).repeat(1, 2)[:, None, None]
+        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, rotary_pos_emb=angles)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
+        return sampled_log_probs(hidden[:, 0], weight, batch, self._vocabulary)
+
+
+def stage_sizes(layers: int, stages: int) -> list[int]:
+    """Layers in each pipeline stage. The last has the output layer to compute, so it never gets a spare one."""
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def _transformer_config(
+    shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool
+) -> TransformerConfig:
+    optional: dict[str, Any] = {}
+    if recompute:
+        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if shape.layers % parallel.pipeline:
+        stages = "|".join("t" * size for size in stage_sizes(shape.layers, parallel.pipeline))
+        optional["pipeline_model_parallel_layout"] = f"E{stages}L"
+    return TransformerConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=shape.norm_eps,
+        qk_layernorm=shape.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=shape.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        # Weights come from files. Turning initialisation off instead would leave them unmarked as
+        # tensor-parallel, and the gradient norm wrong.
+        init_method=_leave_empty,
+        output_layer_init_method=_leave_empty,
+        calculate_per_token_loss=True,  # otherwise each micro-batch is averaged on its own
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        **optional,
+    )
+
+
+def _leave_empty(weight: torch.Tensor) -> None:
+    pass

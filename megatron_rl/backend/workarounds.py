@@ -1,0 +1,166 @@
+"""Every workaround for Megatron-core, with its reason. Checked on 0.16.1."""
+
+import contextlib
+import importlib
+import logging
+import math
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_USED_MODULES = (
+    "dist_checkpointing.strategies.fully_parallel",
+    "dist_checkpointing.strategies.torch",
+    "distributed",
+    "models.gpt.gpt_layer_specs",
+    "optimizer",
+    "optimizer_param_scheduler",
+    "pipeline_parallel.schedules",
+)
+
+
+def import_megatron() -> None:
+    """Loads all that we use up front, since `run_on_cpu` can only reach modules that are loaded."""
+    # Megatron warns of each optional library that is absent, and of its own deprecated defaults.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _USED_MODULES:
+            importlib.import_module(f"megatron.core.{name}")
+    _keep_adam_step_out_of_shards()
+
+
+def run_on_cpu() -> None:
+    """Megatron assumes CUDA. Its modules get a `torch` of their own in which the CPU answers to that name.
+
+    The real `torch` stays truthful: patching its factories would break meta tensors for everyone else.
+    """
+    from megatron.core.tensor_parallel import random
+
+    cuda = _Proxy(
+        torch.cuda,
+        current_device=lambda: torch.device("cpu"),
+        synchronize=_nothing,
+        get_rng_state=_no_rng_state,
+        is_current_stream_capturing=lambda: False,
+        Stream=_NoStream,
+        current_stream=_NoStream,
+        stream=contextlib.nullcontext,
+    )
+    factories = {name: _cuda_means_cpu(getattr(torch, name)) for name in ("zeros", "ones", "empty", "tensor")}
+    proxy = _Proxy(torch, cuda=cuda, **factories)
+    patched = [
+        m for name, m in sys.modules.items() if name.startswith("megatron.core") and vars(m).get("torch") is torch
+    ]
+    if not patched:
+        return
+    for module in patched:
+        vars(module)["torch"] = proxy
+    random._get_cuda_rng_state, random._set_cuda_rng_state = _no_rng_state, _nothing
+
+    # Methods cannot be replaced module by module, so these two look at who is calling.
+    _answer_megatron_with("cuda", lambda tensor, _: tensor)
+    _answer_megatron_with("type", _cuda_type_name)
+
+
+def step_unless_non_finite(optimizer: Any) -> float:
+    """Returns the gradient's norm. Megatron skips a step for non-finite gradients only under fp16 loss scaling."""
+    measure = optimizer.get_grad_norm
+
+    def measure_or_refuse() -> float:
+        if not math.isfinite(norm := float(measure())):
+            raise FloatingPointError
+        return norm
+
+    optimizer.get_grad_norm = measure_or_refuse
+    try:
+        return float(optimizer.step()[1])
+    except FloatingPointError:
+        return math.nan
+    finally:
+        del optimizer.get_grad_norm
+
+
+def prepare_adam(optimizer: Any) -> None:
+    """Call after building and after loading, for torch's AdamW, which Megatron uses without Apex or TE.
+
+    Checkpoints need its state to exist before the first step. A load hands all parameters one shared `step`
+    tensor, which each would then advance. And Megatron never asks for the fused implementation.
+    """
+    for wrapped in optimizer.chained_optimizers:
+        adam = wrapped.optimizer
+        if not isinstance(adam, torch.optim.AdamW):
+            continue
+        for group in adam.param_groups:
+            group["fused"] = True
+            for parameter in group["params"]:
+                state = adam.state[parameter]
+                state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
+                for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
+                    state[moment] = torch.zeros_like(parameter)
+
+
+def _keep_adam_step_out_of_shards() -> None:
+    """The distributed optimizer slices all Adam state like its parameter, but torch's `step` is a scalar."""
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    all_state = DistributedOptimizer._get_main_param_and_optimizer_states
+
+    def read(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        state = all_state(optimizer, parameter)
+        state.pop("step", None)
+        return state
+
+    def write(optimizer: Any, parameter: torch.Tensor, loaded: dict[str, torch.Tensor]) -> None:
+        for name, tensor in read(optimizer, parameter).items():
+            tensor.detach().copy_(loaded[name])
+
+    DistributedOptimizer._get_main_param_and_optimizer_states = read
+    DistributedOptimizer._set_main_param_and_optimizer_states = write
+
+
+class _Proxy(types.ModuleType):
+    def __init__(self, module: types.ModuleType, **replacements: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replacements, __getattr__=lambda name: getattr(module, name))
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+class _NoStream:
+    __init__ = wait_stream = synchronize = _nothing
+
+
+def _no_rng_state(*_: Any, **__: Any) -> torch.Tensor:
+    """Nothing here draws from the CUDA generator: there is no dropout, and weights come from files."""
+    return torch.zeros(1, dtype=torch.uint8)
+
+
+def _cuda_means_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
+
+    return create
+
+
+def _cuda_type_name(_: torch.Tensor, original: Callable[[], Any]) -> Any:
+    result = original()
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _answer_megatron_with(method: str, answer: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
+    original = getattr(torch.Tensor, method)
+
+    def dispatch(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core"):
+            return answer(tensor, lambda: original(tensor, *args, **kwargs))
+        return original(tensor, *args, **kwargs)
+
+    setattr(torch.Tensor, method, dispatch)

@@ -1,0 +1,48 @@
+"""The `megatron-rl` command. Exit status: 0 done, 2 bad config or call, 128 + N after signal N, otherwise 1."""
+
+import argparse
+import importlib
+import signal
+import sys
+
+_COMMANDS = {
+    "train": ("train", "Train a model with GRPO; the same command again resumes"),
+    "serve": ("serve", "Serve a model behind an OpenAI-style API"),
+    "eval": ("evaluate", "Score a model, a checkpoint or a server on a config's tasks"),
+    "bench": ("bench", "Measure the throughput and latency of an OpenAI-style server"),
+    "export": ("export", "Turn a checkpoint into a Hugging Face folder"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="megatron-rl", description="GRPO training and serving for language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    if not argv or argv[0] not in _COMMANDS:
+        parser.parse_args(argv)  # prints the help or the error, and exits
+
+    # Only the chosen command is imported, so that help and config errors come at once.
+    command = importlib.import_module(f"megatron_rl.commands.{_COMMANDS[argv[0]][0]}")
+    command.add_arguments(commands.choices[argv[0]])
+    arguments = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+
+    from inference_server.processes import ChildFailed
+    from megatron_rl.errors import Interrupted, RunFailed
+
+    try:
+        return command.run(arguments)
+    except ValueError as error:
+        return _fail(f"error: {error}", 2)
+    except (ChildFailed, RunFailed) as error:
+        return _fail(f"error: {error}", 1)
+    except Interrupted as interruption:
+        return _fail(str(interruption), 128 + interruption.signal_number)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,122 @@
+"""Reads a config file and its overrides. Each error names the key, where it was set, and the nearest valid name."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from megatron_rl.config.schema import Config
+from megatron_rl.config.yaml_text import Location, format_yaml, parse_yaml, read_yaml
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Raises ValueError with one line for each thing that is wrong."""
+    path = Path(path)
+    settings, lines = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold keys and values, at least `model` and `environments`")
+    # A section whose keys are all commented out reads as null.
+    settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
+    settings.setdefault("output_dir", f"runs/{path.stem}")
+    sources = {location: f"{path}, line {line}" for location, line in lines.items()}
+    overridden: dict[Location, Any] = {}
+    for override in overrides:
+        location, value = _parse_override(override, settings)
+        _assign(settings, location, value)
+        sources[location], overridden[location] = f"override {override}", value
+
+    for last_try in (False, True):
+        try:
+            return Config.model_validate(settings, context={"base": path.resolve().parent})
+        except ValidationError as invalid:
+            problems = invalid.errors()
+        # Shells complete paths from the working directory, so an override's path may start there too.
+        for location in {problem["loc"] for problem in problems} & overridden.keys():
+            value = overridden[location]
+            if not last_try and isinstance(value, str) and value and Path(value.partition(":")[0]).exists():
+                _assign(settings, location, str(Path.cwd() / value))
+    raise ValueError("\n".join(_describe(problem, sources, path) for problem in problems))
+
+
+def dump_config(config: Config) -> str:
+    return format_yaml(config.model_dump(mode="json"))
+
+
+def _parse_override(override: str, settings: dict[str, Any]) -> tuple[Location, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ValueError(f"override {override}: expected key.sub=value")
+    location: list[str | int] = []
+    here: Any = settings
+    for name in re.sub(r"\[(\w+)]", r".\1", key).split("."):
+        if isinstance(here, list):
+            names = [item.get("name") if isinstance(item, dict) else None for item in here]
+            if name not in names and not (name.isdecimal() and int(name) < len(here)):
+                choices = ", ".join(str(choice) for choice in [*range(len(here)), *names] if choice is not None)
+                raise ValueError(f"override {override}: the list has no entry {name}; it has {choices}")
+            location.append(names.index(name) if name in names else int(name))
+            here = here[location[-1]]
+        elif isinstance(here, dict) or here is None:
+            location.append(name)
+            here = (here or {}).get(name)
+        else:
+            raise ValueError(f"override {override}: {_dotted(tuple(location))} is a value, and has no key {name}")
+    value = parse_yaml(text, f"override {override}")[0]
+    return tuple(location), text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
+
+
+def _assign(settings: Any, location: Location, value: Any) -> None:
+    for name in location[:-1]:
+        inner = settings.get(name) if isinstance(settings, dict) else settings[name]
+        settings[name] = {} if inner is None else inner.copy()  # a YAML alias shares the original
+        settings = settings[name]
+    settings[location[-1]] = value
+
+
+def _describe(problem: ErrorDetails, sources: dict[Location, str], path: Path) -> str:
+    location = problem["loc"]
+    nearby = [location[:length] for length in range(len(location), 0, -1)]
+    nearby[1:1] = [key for key in sources if location and key[: len(location)] == location]
+    source = next((sources[key] for key in nearby if key in sources), str(path))
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        message = f"unknown key; {_suggest_key(location)}"
+    elif problem["type"] == "missing":
+        message = "this key is required"
+    elif problem["type"] == "model_type":
+        message = f"expected keys and values, not {problem['input']!r:.80}"
+    elif problem["type"] != "value_error":
+        message += f", not {problem['input']!r:.80}"
+    return f"{source}: {_dotted(location)}: {message}" if location else f"{source}: {message}"
+
+
+def _suggest_key(location: Location) -> str:
+    parent, name = tuple(part for part in location[:-1] if isinstance(part, str)), str(location[-1]).lower()
+    keys = list(_all_keys(Config))
+    siblings = [str(key[-1]) for key in keys if key[:-1] == parent]
+    if elsewhere := [_dotted(key) for key in keys if key[-1] == name and key[:-1] != parent]:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    if close := difflib.get_close_matches(name, siblings, n=1):
+        return f"did you mean {_dotted((*location[:-1], close[0]))}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _all_keys(model: type[BaseModel], prefix: Location = ()) -> Iterator[Location]:
+    for name in model.model_fields:
+        yield (*prefix, name)
+        if section := _section(model, name):
+            yield from _all_keys(section, (*prefix, name))
+
+
+def _section(model: type[BaseModel], name: str) -> type[BaseModel] | None:
+    annotation = model.model_fields[name].annotation if name in model.model_fields else None
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def _dotted(location: Location) -> str:
+    return ".".join(map(str, location))

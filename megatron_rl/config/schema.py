@@ -1,0 +1,180 @@
+"""The trainer's settings, and the config that joins them with the server's and the rollouts'."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from inference_server.config import Device, InferenceConfig, Precision
+from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.plugins import ObjectReference
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "refills": 4},
+    "dr_grpo": {"advantage": "centered", "loss_mean": "constant"},
+    "gspo": {"ratio": "sequence", "loss_mean": "sequences", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"clipping": "weight", "clip_low": 1.0, "clip_high": 4.0},
+    "rloo": {"advantage": "leave_one_out", "loss_mean": "sequences"},
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class GrpoConfig(Section):
+    algorithm: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo"] = Field(
+        "grpo", description="A preset, which gives the defaults of the other keys."
+    )
+    advantage: Literal["normalized", "centered", "leave_one_out"] = Field(
+        "normalized", description="How a group's rewards become advantages."
+    )
+    ratio: Literal["token", "sequence"] = Field("token", description="What the probability ratio is taken over.")
+    clipping: Literal["objective", "weight"] = Field(
+        "objective", description="Clip as PPO does, or clip a weight that takes no gradient."
+    )
+    clip_low: float = Field(0.2, ge=0, le=1, description="The ratio is clipped below at 1 minus this.")
+    clip_high: float = Field(0.2, ge=0, description="The ratio is clipped above at 1 plus this.")
+    loss_mean: Literal["tokens", "sequences", "constant"] = Field(
+        "tokens", description="Mean over tokens, over episodes' means, or over episodes times `rollout.max_tokens`."
+    )
+    kl_beta: float = Field(0.0, ge=0, description="Weight of the KL term against the initial model.")
+    entropy_weight: float = Field(0.0, description="Weight of the entropy bonus.")
+    entropy: Literal["distribution", "sampled_token"] = Field(
+        "distribution", description="The full entropy, or Megatron RL's -p log p of the sampled token."
+    )
+    importance: Literal["truncate", "mask", "none"] = Field(
+        "truncate", description="What a trainer-to-engine probability ratio above the cap becomes: the cap, or 0."
+    )
+    importance_cap: float | None = Field(2.0, gt=0, description="That cap; null for none.")
+    iterations: int = Field(1, ge=1, description="Passes over one step's rollouts.")
+    mini_batches: int = Field(1, ge=1, description="Optimizer steps in one pass, each on a share of the groups.")
+    refills: int = Field(0, ge=0, le=64, description="Most rounds of replacing groups whose rewards are all equal.")
+    mask_truncated: bool = Field(False, description="Leave episodes that a token limit cut off out of the loss.")
+    overlong_tokens: int = Field(0, ge=0, description="Penalise replies within this many tokens of the limit.")
+    overlong_penalty: float = Field(1.0, ge=0, description="That penalty at the limit; it rises linearly from 0.")
+    custom_advantage: ObjectReference | None = Field(None, description="`file.py:function` that replaces `advantage`.")
+    custom_loss: ObjectReference | None = Field(None, description="`file.py:function` that gives each token's loss.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        return PRESETS.get(str(given.get("algorithm")), {}) | given if isinstance(given, dict) else given
+
+
+class OptimizerConfig(Section):
+    lr: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="The rate after warm-up.")
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises from 0.")
+    decay_steps: int | None = Field(None, ge=1, description="Steps until `min_lr` is reached; by default `steps`.")
+    min_lr: float = Field(0.0, ge=0, description="Where a linear or cosine schedule ends.")
+    beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's first decay rate.")
+    beta2: float = Field(0.999, ge=0, lt=1, description="AdamW's second decay rate.")
+    eps: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
+    weight_decay: float = Field(0.0, ge=0, description="For matrices only, not norms or biases.")
+    clip_grad: float = Field(1.0, ge=0, description="Largest gradient norm; 0 for no clipping.")
+    max_skipped_steps: int = Field(3, ge=1, description="This many non-finite gradients in a row stop the run.")
+
+    @model_validator(mode="after")
+    def _decays_downwards(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr {self.min_lr} is above lr {self.lr}")
+        return self
+
+
+class TrainerConfig(Section):
+    micro_batch_tokens: int | None = Field(
+        None, ge=1, description="Most tokens in one forward pass: 1280 on CPU, 8192 on a GPU."
+    )
+    recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
+
+
+class ParallelConfig(Section):
+    tensor: int = Field(1, ge=1, description="Ranks that split each layer.")
+    pipeline: int = Field(1, ge=1, description="Stages that split the layers.")
+    data: int = Field(1, ge=1, description="Replicas that split the rollouts and the optimizer state.")
+    expert: Literal[1] = Field(1, description="Ranks that split the experts.")
+    sequence: bool = Field(False, description="Split norms and residuals by token among the tensor ranks.")
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+
+class CheckpointConfig(Section):
+    every: int = Field(50, ge=0, description="Steps between checkpoints; also after the last. 0 writes none.")
+    keep: int = Field(2, ge=1, description="How many of the newest are kept.")
+
+
+class FaultConfig(Section):
+    restarts: int = Field(0, ge=0, description="How often a dead engine or rollout worker may be restarted.")
+
+
+class WandbConfig(Section):
+    project: str = Field("megatron-rl", description="The W&B project.")
+    entity: str | None = Field(None, description="The W&B team or user.")
+    name: str | None = Field(None, description="The run's name; by default its folder's.")
+    mode: Literal["auto", "online", "offline", "disabled"] = Field(
+        "auto", description="`auto` follows WANDB_MODE, and otherwise is online only where there is a login."
+    )
+
+
+class Config(Section):
+    model: str = Field(min_length=1, description="A hub name or a folder.")
+    environments: list[EnvironmentConfig] = Field(min_length=1, description="The tasks to train on.")
+    output_dir: Path = Field(Path("runs/run"), description="From the working directory; by default runs/CONFIG_NAME.")
+    seed: int = Field(0, ge=0, lt=2**63, description="All randomness derives from it.")
+    steps: int = Field(100, ge=0, description="Collections of rollouts, each followed by an update.")
+    device: Device = Field("auto", description="`auto` takes a GPU where there is one.")
+    precision: Precision = Field("auto", description="`auto` takes bf16 where the hardware has it.")
+    replay: Path | None = Field(None, description="Another run's folder, whose rollouts are trained on with no engine.")
+
+    rollout: RolloutConfig = RolloutConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    inference: InferenceConfig = InferenceConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    faults: FaultConfig = FaultConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @field_validator("model")
+    @classmethod
+    def _find_model_folder(cls, name: str, info: ValidationInfo) -> str:
+        if not info.context:
+            return name
+        folder = info.context["base"] / Path(name).expanduser()
+        if folder.is_dir():
+            return str(folder.resolve())
+        if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).is_dir():
+            raise ValueError(f"there is no folder {folder}")
+        return name
+
+    @field_validator("replay")
+    @classmethod
+    def _find_replayed_run(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path is None or not info.context:
+            return path
+        folder = (info.context["base"] / path.expanduser()).resolve()
+        if not (folder / "rollouts").is_dir():
+            raise ValueError(f"{folder} has no rollouts folder")
+        return folder
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.grpo.mini_batches > self.rollout.prompts_per_step:
+            raise ValueError("grpo.mini_batches is above rollout.prompts_per_step, and groups are not split")
+        if self.grpo.overlong_tokens > self.rollout.max_tokens:
+            raise ValueError("grpo.overlong_tokens is above rollout.max_tokens")
+        if self.optimizer.schedule != "constant" and self.optimizer.warmup_steps >= self.decay_steps:
+            raise ValueError("optimizer.warmup_steps must be below optimizer.decay_steps, which defaults to steps")
+        if self.rollout.partial and not self.rollout.lag:
+            raise ValueError("rollout.partial needs a rollout.lag of 1 or more")
+        return self
+
+    @property
+    def decay_steps(self) -> int:
+        return self.optimizer.decay_steps or self.steps

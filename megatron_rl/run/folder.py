@@ -1,0 +1,115 @@
+"""A run's folder. Each step is in it once, however often the run is stopped and resumed."""
+
+import datetime
+import fcntl
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config import Config, dump_config
+from megatron_rl.run.checkpoints import Checkpoints
+from megatron_rl.run.display import Display
+from megatron_rl.run.statistics import Metrics
+from megatron_rl.run.transcripts import format_groups, read_groups, rollouts_path
+from rollout.trajectory import Group
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, config: Config, display: Display) -> None:
+        """Reads what an earlier run left, and raises ValueError where this one cannot follow it. Changes nothing."""
+        self.path, self.display, self._config = config.output_dir.expanduser().absolute(), display, config
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config)
+        self.resumed = self.checkpoints.newest_state()
+        if not self.resumed and (self.path / "hf").exists():
+            raise ValueError(f"{self.path} holds a finished run with no checkpoint: choose another output_dir")
+        self.start_step = self.resumed.step if self.resumed else 0
+        self.run_id = self.resumed.run_id if self.resumed else secrets.token_hex(6)
+        today = self.resumed.template_date if self.resumed else datetime.date.today()
+        self.template_date = config.inference.template_date or today
+        self.last_metrics: Metrics = {}
+        self.phase = "idle"
+
+    def rewind(self) -> None:
+        """Drops the records of steps that no checkpoint holds, since they are about to be redone."""
+        for name in ("rollouts", "eval"):
+            for path in (self.path / name).glob("step_*.jsonl"):
+                if not self.resumed or int(path.stem.removeprefix("step_")) > self.start_step:
+                    path.unlink()
+        kept = [row for row in read_metrics(self.path) if self.resumed and row["step"] <= self.start_step]
+        self.last_metrics = kept[-1] if kept else {}
+        self._replace_metrics(kept)
+        _write(self.path / "config.yaml", dump_config(self._config))
+
+    def announce(self, addresses: dict[str, Any]) -> None:
+        _write(self.path / "run.json", json.dumps({"format": FORMAT, "id": self.run_id, **addresses}, indent=2) + "\n")
+
+    def show_phase(self, phase: str) -> None:
+        self.phase = phase
+        (self.path / "phase").write_text(phase)
+        self.display.show_phase(phase)
+
+    def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
+        _write(rollouts_path(self.path, step), format_groups(groups, advantages))
+
+    def write_evaluation(self, step: int, groups: list[Group]) -> None:
+        if groups:
+            _write(self._evaluation_path(step), format_groups(groups))
+
+    def show_outcome(self) -> None:
+        paths = [self._evaluation_path(step) for step in (0, self._config.steps)]
+        before, after = (read_groups(path) if path.exists() else [] for path in paths)
+        self.display.show_outcome(read_metrics(self.path)[0], self.last_metrics, before, after)
+        self.display.say(f"\nDone. The model is in {self._config.output_dir / 'hf'}")
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Replaces the last line where that is of the same step."""
+        row = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+        if self.last_metrics.get("step") == row["step"]:
+            self._replace_metrics([*read_metrics(self.path)[:-1], row])
+        else:
+            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(row) + "\n")
+        self.last_metrics = row
+
+    def _evaluation_path(self, step: int) -> Path:
+        return self.path / "eval" / f"step_{step:06d}.jsonl"
+
+    def _replace_metrics(self, rows: list[dict[str, Any]]) -> None:
+        _write(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other runs out. The system drops the lock when this process ends."""
+    try:
+        folder.expanduser().mkdir(parents=True, exist_ok=True)
+        lock = (folder.expanduser() / ".lock").open("w")
+    except OSError as error:
+        raise ValueError(f"output_dir: {folder} cannot be written: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"output_dir: another run is using {folder}") from None
+        yield
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """Every whole line; a crash may have cut the last."""
+    path = run / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+
+
+def _write(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    os.replace(draft, path)

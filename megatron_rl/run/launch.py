@@ -1,0 +1,73 @@
+"""Brings a run's processes up in the order that finds mistakes soonest, and takes them all down again."""
+
+import os
+import time
+from contextlib import ExitStack
+
+from inference_server.model.files import resolve_model
+from inference_server.processes import Supervisor
+from megatron_rl.config import Config
+from megatron_rl.errors import RunFailed
+from megatron_rl.run.display import Display
+from megatron_rl.run.folder import RunFolder, exclusive
+from megatron_rl.run.preflight import check_model
+from megatron_rl.run.rollouts import Replay, Rollouts
+from megatron_rl.run.stopping import StopRequest
+from megatron_rl.run.wandb_log import WandbLog
+
+
+def train(config: Config) -> None:
+    """Trains until `config.steps`, resuming from `config.output_dir` where that has a checkpoint."""
+    if rank := int(os.environ.get("RANK", 0)):
+        from megatron_rl.run.ranks import RankLaunch, follow
+
+        check_model(config)
+        follow(RankLaunch(config, resolve_model(config.model), rank, None))
+        return
+
+    stop = StopRequest()
+    with stop.listening(), exclusive(config.output_dir), Display(config.steps) as display, ExitStack() as cleanup:
+        folder = RunFolder(config, display)
+        wandb = WandbLog(config, folder)
+        supervisor = cleanup.enter_context(Supervisor())
+        if config.replay:
+            rollouts: Rollouts | Replay = Replay(config, config.replay, supervisor, folder)
+        else:
+            rollouts = Rollouts(config, supervisor, folder, stop)
+        check_model(config)
+        model_folder = resolve_model(config.model)
+        if isinstance(rollouts, Rollouts):
+            rollouts.start_engine(model_folder)
+
+        # Imported only now, while the engine and the server load beside us.
+        from megatron_rl.run.loop import Run
+        from megatron_rl.run.ranks import start_ranks
+
+        try:
+            ranks = start_ranks(config, model_folder, supervisor, cleanup)
+            if folder.resumed:
+                ranks.load(folder.checkpoints.path(folder.start_step))
+                rollouts.finished = {batch.step: batch for batch in folder.resumed.owed}
+                _report_resume(folder, rollouts.fingerprints)
+            folder.rewind()
+            cleanup.enter_context(wandb)
+            if isinstance(rollouts, Rollouts):
+                rollouts.attach(ranks, folder.start_step, cleanup)
+            display.say(f"Training {config.model} on {ranks.device.type} in {ranks.precision}; see {config.output_dir}")
+            Run(config, model_folder, folder, ranks, rollouts, wandb, stop).to_the_end()
+            ranks.finish()
+        except OSError as error:
+            raise RunFailed(f"{error}; checkpoints that were written are intact") from error
+        except RuntimeError:
+            if config.parallel.world_size > 1:
+                time.sleep(1)  # a collective breaks as a rank dies, and that rank's own report says more
+                supervisor.check()
+            raise
+
+
+def _report_resume(folder: RunFolder, fingerprints: dict[str, str]) -> None:
+    assert folder.resumed
+    folder.display.say(f"Resuming after step {folder.start_step}")
+    for name, digest in fingerprints.items():
+        if folder.resumed.fingerprints.get(name) != digest:
+            folder.display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")

@@ -1,0 +1,134 @@
+"""The training loop: collect, update, publish, log, save. Synchronous training is lag 0."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_rl.algorithm.advantages import group_advantages
+from megatron_rl.config import Config
+from megatron_rl.errors import Interrupted
+from megatron_rl.run.checkpoints import RunState
+from megatron_rl.run.export import export_model
+from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.ranks import Ranks, Update
+from megatron_rl.run.rollouts import Replay, Rollouts
+from megatron_rl.run.statistics import Metrics, evaluation_metrics, rollout_metrics
+from megatron_rl.run.stopping import StopRequest
+from megatron_rl.run.wandb_log import WandbLog
+
+
+@dataclass
+class Run:
+    config: Config
+    model_folder: Path
+    folder: RunFolder
+    ranks: Ranks
+    rollouts: Rollouts | Replay
+    wandb: WandbLog
+    stop: StopRequest
+    _seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_the_end(self) -> None:
+        done, steps, every = self.folder.start_step, self.config.steps, self.config.checkpoint.every
+        self.stop.at_once = not every
+        try:
+            self._finish_record(self.folder.last_metrics or {"step": done})
+            for step in range(done + 1, steps + 1):
+                metrics = self._train(step)
+                done = step
+                self._finish_record(metrics)
+                if every and (step % every == 0 or step == steps):
+                    self._save(step)
+        except Interrupted:
+            if self.stop.orderly and done:
+                self._save(done)
+                self.folder.display.say(f"Saved step {done}; the same command resumes from there")
+            raise
+        with self._phase("export"), self.ranks.weights() as weights:
+            export_model(weights, self.model_folder, self.folder.path / "hf")
+        self.folder.show_outcome()
+
+    def _train(self, step: int) -> Metrics:
+        config, rollouts, started = self.config, self.rollouts, time.perf_counter()
+        self._seconds.clear()
+        engine_was_busy = rollouts.engine_busy_seconds
+
+        with self._phase("rollout"):
+            batch = rollouts.take(step)
+        with self._phase("update"):
+            advantages = [group_advantages(group, config.grpo, config.rollout.max_tokens) for group in batch.groups]
+            # Other ranks cannot be called back from the middle of an update.
+            self.stop.deferred = config.parallel.world_size > 1
+            trained = self.ranks.update(Update(step, batch.groups, advantages), self._check, self._before_change)
+        with self._phase("rollout"):
+            rollouts.settle()
+        with self._phase("refit"):
+            rollouts.publish(step)
+        del rollouts.finished[step]
+        self.folder.write_rollouts(step, batch.groups, advantages)
+        self.stop.deferred = False
+
+        elapsed = time.perf_counter() - started
+        return {
+            "step": step,
+            **rollout_metrics(step, batch.groups, advantages),
+            **batch.metrics,
+            **trained,
+            **{f"time/{phase}": seconds for phase, seconds in self._seconds.items()},
+            "time/step": elapsed,
+            "time/trainer_idle": self._seconds["rollout"],
+            "time/engine_idle": min(max(elapsed - rollouts.engine_busy_seconds + engine_was_busy, 0), elapsed),
+            "rollout/queue_depth": len(rollouts.finished),
+        }
+
+    def _check(self) -> None:
+        self.rollouts.check()
+        self.stop.check()
+
+    def _before_change(self) -> None:
+        self.stop.deferred = True
+        with self._phase("rollout"):
+            self.rollouts.before_weights_change()
+
+    def _finish_record(self, metrics: Metrics) -> None:
+        """Adds the evaluation where one is due. If that is interrupted, the resumed run makes up for it."""
+        step, every = int(metrics["step"] or 0), self.config.eval.every
+        due = step in (0, self.config.steps) or (every and step % every == 0)
+        try:
+            if due and not any(name.startswith("eval/") for name in metrics):
+                with self._phase("evaluation"):
+                    groups = self.rollouts.evaluate()
+                self.folder.write_evaluation(step, groups)
+                metrics = metrics | evaluation_metrics(groups)
+        finally:
+            if metrics != self.folder.last_metrics:
+                self.folder.write_metrics(metrics)
+                self.wandb.log(metrics)
+                self.folder.display.show_step(metrics)
+        if metrics.get("skipped_updates"):
+            self.folder.display.warn(f"step {step}: the gradient was not finite, so the update was skipped")
+
+    def _save(self, step: int) -> None:
+        state = RunState(
+            step=step,
+            run_id=self.folder.run_id,
+            template_date=self.folder.template_date,
+            config=self.config.model_dump(mode="json"),
+            precision=self.ranks.precision,
+            fingerprints=self.rollouts.fingerprints,
+            owed=[batch for batch in self.rollouts.finished.values() if batch.step],
+        )
+        with self._phase("checkpoint"):
+            self.folder.checkpoints.save(state, self.ranks.save)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        """Times a phase, less the phases within it."""
+        outer, started, within = self.folder.phase, time.perf_counter(), sum(self._seconds.values())
+        self.folder.show_phase(name)
+        yield
+        elapsed = time.perf_counter() - started - (sum(self._seconds.values()) - within)
+        self._seconds[name] = self._seconds.get(name, 0.0) + elapsed
+        self.folder.show_phase(outer)

@@ -1,0 +1,107 @@
+"""The process in which environments and graders run, and what it says to the trainer. It imports no torch."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq.asyncio
+
+from inference_server.processes import WATCHDOG
+from inference_server.transport.auth import api_key_from_environment
+from inference_server.transport.codec import Codec
+from megatron_rl.algorithm.advantages import has_spread
+from megatron_rl.config import Config
+from rollout.collector import Collector
+from rollout.concurrency import all_or_cancel
+from rollout.trajectory import Group
+
+# Refills take their tasks from far along the same endless order, so no step's tasks depend on another's rewards.
+_FIRST_REFILL = 2**40
+_STALL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class WorkerLaunch:
+    config: Config
+    address: str
+
+
+@dataclass(frozen=True)
+class Loaded:
+    fingerprints: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A data file or the user's code could not be loaded."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Connect:
+    url: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    step: int | None  # None: the held-out tasks
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int | None
+    groups: list[Group]
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+CODEC: Codec[Any] = Codec(Loaded | Refused | Connect | Collect | Batch)
+
+
+def main(launch: WorkerLaunch) -> None:
+    asyncio.run(_work(launch))
+
+
+async def _work(launch: WorkerLaunch) -> None:
+    config = launch.config
+    trainer = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+    trainer.connect(launch.address)
+    try:
+        collector = Collector(config.environments, config.rollout, config.eval, config.seed)
+    except ValueError as error:
+        await trainer.send(CODEC.encode(Refused(str(error))))
+        await trainer.recv()  # never comes: the trainer ends this process
+        raise
+    await trainer.send(CODEC.encode(Loaded(collector.fingerprints())))
+    url = CODEC.decode(await trainer.recv()).url
+
+    async def answer(request: Collect) -> None:
+        if request.step is None:
+            batch = Batch(None, await collector.evaluate())
+        else:
+            batch = await _collect(collector, config, request.step)
+        await trainer.send(CODEC.encode(batch))
+
+    async with collector.connect(url, api_key_from_environment()), asyncio.TaskGroup() as tasks:
+        while True:
+            WATCHDOG.expect_progress(_STALL_SECONDS)
+            if await trainer.poll(1000):
+                tasks.create_task(answer(CODEC.decode(await trainer.recv())))
+
+
+async def _collect(collector: Collector, config: Config, step: int) -> Batch:
+    size, rounds = config.rollout.prompts_per_step, config.grpo.refills
+    refilled = 0
+
+    async def fill(index: int) -> Group:
+        nonlocal refilled
+        group = await collector.group(index)
+        for attempt in range(rounds):
+            if has_spread([t.reward for t in group.trajectories if t.reward is not None]):
+                break
+            group = await collector.group(_FIRST_REFILL + index * rounds + attempt)
+            refilled += 1
+        return group
+
+    groups = await all_or_cancel(fill(index) for index in range((step - 1) * size, step * size))
+    return Batch(step, groups, collector.take_metrics() | {"rollout/refilled_groups": refilled})
