@@ -113,7 +113,8 @@ class Endpoint:
         """Moves the ids out of `choice`."""
         holder = choice.get("message", choice)
         names = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
-        prompt, generated, log_probs = (holder.pop(name) if self.exact_tokens else [] for name in names)
+        recorded: list[Any] = [holder.pop(name) if self.exact_tokens else [] for name in names]
+        prompt, generated, log_probs = recorded
         versions = [(start, version) for start, version in holder.pop("weight_versions", None) or ()]
         kept = holder.pop("generation_kept_ids") if sampling.top_k else None
         if len(generated) != len(log_probs):

@@ -35,7 +35,7 @@ class Prompter:
         value = _filled(row, self._field)
         if isinstance(value, str) and self._chat and _MESSAGES_AS_TEXT.match(value):
             value = _parse_cell(value)
-        if isinstance(value, str | int | float):
+        if isinstance(value, (str, int, float)):
             return str(value)
         if not self._chat:
             raise ValueError(f"with `chat: false`, {self._field!r} must be text, not {value!r:.80}")

@@ -50,7 +50,9 @@ def read_delimited(text: str, columns: Columns) -> Iterator[tuple[int | str, Row
             raise DataError(line, f"{cells[len(names) - 1]!r:.60} is in a column with no name; {listing(header.cells)}")
         if len(cells) > 1 and line == last_line and fold(cells[0]).rstrip(":") in _TOTALS:
             raise DataError(line, f"the last row starts with {cells[0]!r}, so it is a sum and not a task: remove it")
-        yield line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+        row = dict(itertools.zip_longest(names, cells, fillvalue=""))
+        row.pop("", None)
+        yield line, row
 
 
 def _find_header(text: str, separator: str, columns: Columns) -> _Header | None:

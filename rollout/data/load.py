@@ -68,7 +68,7 @@ def _checked_rows(
     renamings: dict[tuple[str, ...], list[str]] = {}
     try:
         for place, row in read():
-            if all(cell is None or cell == "" for cell in row.values()):
+            if not any(row.values()) and all(cell is None or cell == "" for cell in row.values()):
                 continue
             try:
                 if (found := tuple(row)) not in renamings:

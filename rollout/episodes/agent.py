@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import ssl
+from typing import Any
 
 from rollout.config import EnvironmentConfig
 from rollout.episodes.multi_turn import MultiTurnPlayer
@@ -35,8 +36,9 @@ class AgentPlayer(MultiTurnPlayer):
         assert services.gateway is not None
         async with services.gateway.admit(recorder, self.health) as line:
             agent = asyncio.create_task(services.user_loop.run(self._run(row, line.base_url, line.api_key)))
+            either: list[asyncio.Future[Any]] = [agent, line.broken]
             try:
-                await asyncio.wait([agent, line.broken], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 agent.cancel()
                 (outcome,) = await asyncio.gather(agent, return_exceptions=True)

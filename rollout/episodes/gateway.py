@@ -87,7 +87,7 @@ class Gateway:
         self._origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = Config()
         config.bind, config.backlog = [f"fd://{listener.detach()}"], 4096
-        config.errorlog, config.graceful_timeout = logging.getLogger(__name__), 0
+        config.errorlog, config.graceful_timeout = logging.getLogger(__name__), 2
         config.keep_alive_timeout = 3600  # closing an idle socket races with an agent that reuses it
         self._server = asyncio.create_task(serve(app, config, shutdown_trigger=self._stopping.wait))
         _bypass_proxies_for_loopback()

@@ -15,13 +15,15 @@ _WHOLE_ANSWER = re.compile(rf"([-−+])?[$€£]?\s?((?:{_DIGITS})(?:[eE][-+]?\d
 def reference_text(answer: object) -> str:
     """GSM8K's references are worked solutions that end in "#### 18"."""
     text = "" if answer is None or answer != answer else str(answer).rpartition("####")[2].strip()
-    if not text or isinstance(answer, list | dict):
+    if not text or isinstance(answer, (list, dict)):
         raise ValueError(f"the answer must be one value, not {answer!r:.80}" if text else "the answer is empty")
     return text
 
 
 def reference_number(answer: object) -> Decimal:
     text = reference_text(answer)
+    if text.isdecimal():  # most are, and a million rows are checked at the start
+        return Decimal(text)
     match = _WHOLE_ANSWER.fullmatch(text)
     if not match or text.lstrip("-−").startswith("0,"):
         raise ValueError(
