@@ -4,6 +4,7 @@ import hashlib
 import logging
 from dataclasses import replace
 from itertools import zip_longest
+from typing import ClassVar
 
 from inference_server.chat.format import ChatFormat
 from inference_server.chat.parsers import CALL_CLOSE, ToolCall
@@ -77,6 +78,8 @@ def _switches(request: ChatRequest, template: ChatTemplate) -> Json:
 
 class _ChatChoice(Choice):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    # The openai package counts the log-probabilities of a choice's first chunk twice, so that one has none.
+    opening_chunk: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def __init__(self, request: ChatRequest, chat_format: ChatFormat, prompt: list[int]) -> None:
         super().__init__(request, chat_format.vocabulary, prompt)
@@ -85,16 +88,13 @@ class _ChatChoice(Choice):
         self._text = ReplyText(self.vocabulary, request.stop, starts_text=True)
         self._parser = chat_format.reply_parser(prompt, _may_call(request))
         self._calls = 0
-        self._started = False
 
     def whole(self, generation: Generation) -> Json:
         delta = self._delta(generation)
         for call in delta.get("tool_calls", ()):
             del call["index"]
-        message = {"content": None, "refusal": None, **delta, **self.token_fields(self._with_ids)}
-        if self._calls and not message["content"]:
-            message["content"] = None
-        return {"message": message, **self._outcome(generation)}
+        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None, **delta}
+        return {"message": message | self.token_fields(self._with_ids), **self._outcome(generation)}
 
     def chunk(self, piece: Generation) -> Json:
         chunk = {"delta": self._delta(piece), **self._outcome(piece)}
@@ -103,11 +103,9 @@ class _ChatChoice(Choice):
     def _delta(self, piece: Generation) -> Json:
         last = piece.finish_reason is not None
         reply = self._parser.push(self._text.push(piece.token_ids, last), last)
-        delta: Json = {} if self._started else {"role": "assistant", "content": ""}
-        self._started = True
         calls = [self._tool_call(call, piece.index) for call in reply.tool_calls]
         parts = {"reasoning_content": reply.reasoning, "content": reply.content, "tool_calls": calls}
-        return delta | {name: part for name, part in parts.items() if part}
+        return {name: part for name, part in parts.items() if part}
 
     def _tool_call(self, call: ToolCall, choice_index: int) -> Json:
         # The id comes back in the next request, whose content seeds its sampling, so it must not be random.

@@ -20,10 +20,15 @@ from inference_server.transport.protocol import Welcome
 
 _SERVING_MAX_REQUESTS = 4096
 _TRAINING_MAX_REQUESTS = 1 << 20  # a run bounds its own requests
+# Longer than httpx (5 s) and aiohttp (15 s) reuse an idle connection, so that none is closed under a request.
+# No longer, since hypercorn holds a descriptor this long even after the client has closed it.
+_KEEP_ALIVE_SECONDS = 20
 
 
 def main(launch: Launch) -> None:
     logging.basicConfig(format="server: %(message)s")
+    # asyncio would print this for each queued chunk of a stream whose client has just left.
+    logging.getLogger("asyncio").addFilter(lambda record: record.msg != "socket.send() raised exception.")
     _allow_many_connections()
     if not launch.config.tokenizer and not launch.config.trust_remote_code:
         _hide_torch()
@@ -56,7 +61,7 @@ async def _serve(launch: Launch, chat_format: ChatFormat) -> None:
         settings.bind = [f"fd://{launch.listener_fd}"]
         settings.backlog = 4096
         settings.errorlog = logging.getLogger("hypercorn")
-        settings.keep_alive_timeout = 600  # longer than clients keep an idle connection, so none is closed under them
+        settings.keep_alive_timeout = _KEEP_ALIVE_SECONDS
         settings.graceful_timeout = drain_seconds + 2
         await hypercorn.asyncio.serve(server.app, settings, shutdown_trigger=wait_for_sigterm)
 

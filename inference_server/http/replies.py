@@ -23,6 +23,7 @@ class Choice(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    opening_chunk: ClassVar[Json | None] = None  # sent ahead of the first token
 
     def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self.vocabulary = vocabulary
@@ -105,6 +106,8 @@ class Job:
         async with aclosing(client.submit(self.prompts, self.params, self.request.n, stream=True)) as pieces:
             async for piece in pieces:
                 index, choice = piece.index, self.choices[piece.index]
+                if choice.opening_chunk and not choice.generation.token_ids:
+                    yield {**envelope, "choices": [{"index": index, **choice.opening_chunk}]}
                 choice.record(piece)
                 if unsent.setdefault(index, piece) is not piece:
                     unsent[index].extend(piece)

@@ -63,7 +63,7 @@ class InferenceClient:
         self._open = False
 
     async def __aenter__(self) -> Self:
-        dealer = zmq.Context.instance().socket(zmq.DEALER)
+        dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://disconnects-{next(_MONITOR_IDS)}")
         self._dealer = LoopSocket(dealer, self._receive)
         self._monitor = LoopSocket(monitor, self._disconnected)

@@ -1,0 +1,160 @@
+"""Times streamed requests to any OpenAI-style server."""
+
+import asyncio
+import json
+import random
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import aiohttp
+import numpy
+
+from inference_server.token_ids import as_token_ids
+
+PERCENTILES = (50, 90, 99)
+_SILENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Load:
+    url: str
+    model: str
+    endpoint: Literal["chat", "completions"]
+    requests: int
+    concurrency: int | None  # None sets no bound
+    rate: float | None  # Poisson arrivals a second; None sends each request as soon as there is room
+    prompt_tokens: int
+    max_tokens: int
+    ignore_eos: bool
+    seed: int
+
+
+@dataclass
+class Timing:
+    """One request. Times are in seconds from its sending, and counts are the server's."""
+
+    prompt: str
+    text: str = ""
+    first_token: float = 0.0
+    last_token: float = 0.0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    error: str | None = None
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+    )
+
+
+async def first_model(url: str, api_key: str | None) -> str:
+    try:
+        async with open_session(api_key) as session, session.get(f"{url}/models", raise_for_status=True) as response:
+            return (await response.json())["data"][0]["id"]
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
+        raise ValueError(f"cannot list the models at {url}/models: {error}") from error
+
+
+async def measure(load: Load, tokenizer: Any, api_key: str | None) -> dict[str, Any]:
+    draws = random.Random(load.seed)
+    warm_up, *timings = [Timing(prompt) for prompt in _random_prompts(load, tokenizer, draws)]
+    arrivals = numpy.cumsum([draws.expovariate(load.rate) if load.rate else 0.0 for _ in timings])
+    room = asyncio.Semaphore(load.concurrency) if load.concurrency else nullcontext()
+    async with open_session(api_key) as session:
+
+        async def arrive(timing: Timing, after_seconds: float) -> None:
+            await asyncio.sleep(after_seconds)
+            async with room:
+                await _time_request(session, load, timing)
+
+        await _time_request(session, load, warm_up)
+        if warm_up.error:
+            raise ValueError(f"the warm-up request failed: {warm_up.error}")
+        started = time.perf_counter()
+        await asyncio.gather(*map(arrive, timings, arrivals - arrivals[0]))
+        return _summarize(load, tokenizer, timings, time.perf_counter() - started)
+
+
+def _random_prompts(load: Load, tokenizer: Any, draws: random.Random) -> list[str]:
+    """Random words, so that no prefix cache can answer for the prefill."""
+    candidates = (tokenizer.decode([token]).strip() for token in range(min(len(tokenizer), 8192)))
+    words = sorted({word for word in candidates if word.isascii() and word.isalpha()})
+    texts = (" ".join(draws.choices(words, k=load.prompt_tokens)) for _ in range(load.requests + 1))
+    return [tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[: load.prompt_tokens]) for text in texts]
+
+
+async def _time_request(session: aiohttp.ClientSession, load: Load, timing: Timing) -> None:
+    chat = load.endpoint == "chat"
+    body = {
+        "model": load.model,
+        **({"messages": [{"role": "user", "content": timing.prompt}]} if chat else {"prompt": timing.prompt}),
+        "max_tokens": load.max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **({"ignore_eos": True} if load.ignore_eos else {}),
+    }
+    sent, usage = time.perf_counter(), None
+    try:
+        async with session.post(f"{load.url}/{'chat/' if chat else ''}completions", json=body) as response:
+            if response.status != 200:
+                raise ValueError(f"status {response.status}: {(await response.text())[:300]}")
+            async for line in response.content:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    chunk = json.loads(line[5:])
+                    _take_chunk(timing, chunk, time.perf_counter() - sent)
+                    usage = chunk.get("usage") or usage
+        if not usage:
+            raise ValueError("the stream had no `usage`")
+        timing.prompt_tokens, timing.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError) as error:
+        timing.error = str(error) or type(error).__name__
+
+
+def _take_chunk(timing: Timing, chunk: dict[str, Any], seconds: float) -> None:
+    if chunk.get("error"):
+        raise ValueError(str(chunk["error"])[:300])
+    for choice in chunk.get("choices") or ():
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or (delta.get("reasoning_content") or "") + (delta.get("content") or "")
+        if text or choice.get("finish_reason"):  # some servers send the role before they have sampled anything
+            timing.text += text
+            timing.first_token = timing.first_token or seconds
+            timing.last_token = seconds
+
+
+def _summarize(load: Load, tokenizer: Any, timings: list[Timing], seconds: float) -> dict[str, Any]:
+    done = [timing for timing in timings if not timing.error]
+    completion_tokens = sum(timing.completion_tokens for timing in done)
+    per_token = [
+        (it.last_token - it.first_token) / (it.completion_tokens - 1) for it in done if it.completion_tokens > 1
+    ]
+    return {
+        "requests": len(timings),
+        "errors": [timing.error for timing in timings if timing.error],
+        "seconds": seconds,
+        "requests_per_second": len(done) / seconds,
+        "completion_tokens_per_second": completion_tokens / seconds,
+        "prompt_tokens": sum(timing.prompt_tokens for timing in done),
+        "completion_tokens": completion_tokens,
+        "tokenizer_prompt_tokens": sum(_prompt_length(load, tokenizer, timing.prompt) for timing in done),
+        "tokenizer_completion_tokens": sum(len(tokenizer.encode(it.text, add_special_tokens=False)) for it in done),
+        "first_token_ms": _percentiles([timing.first_token for timing in done]),
+        "per_token_ms": _percentiles(per_token),
+        "request_ms": _percentiles([timing.last_token for timing in done]),
+    }
+
+
+def _prompt_length(load: Load, tokenizer: Any, prompt: str) -> int:
+    if load.endpoint == "completions":
+        return len(tokenizer.encode(prompt))
+    chat = [{"role": "user", "content": prompt}]
+    return len(as_token_ids(tokenizer.apply_chat_template(chat, add_generation_prompt=True)))
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float]:
+    return {f"p{rank}": 1000 * float(numpy.percentile(seconds, rank)) for rank in PERCENTILES if seconds}

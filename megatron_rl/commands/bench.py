@@ -1,0 +1,106 @@
+"""Measure the throughput and latency of any OpenAI-style server."""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from inference_server.transport.auth import API_KEY_VARIABLE
+
+_DEFAULT_CONCURRENCY = 8
+_RETOKENIZING_TOLERANCE = 0.1  # a reply's text need not tokenize as it was sampled
+_LATENCIES = {"first_token_ms": "time to first token", "per_token_ms": "time per token", "request_ms": "whole request"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, _positive(int)
+    add("url", metavar="URL", help="The server, such as http://127.0.0.1:8000/v1.")
+    add("--model", help="By default the first that the server lists.")
+    add("--tokenizer", help="A hub name or a folder. By default the model's name.")
+    add("--endpoint", choices=["chat", "completions"], default="chat")
+    add("--requests", type=count, default=64, help="Default: %(default)s.")
+    add("--concurrency", type=count, help=f"Most open requests: {_DEFAULT_CONCURRENCY}, or with --rate no bound.")
+    add("--rate", type=_positive(float), help="Requests a second, arriving at random.")
+    add("--prompt-tokens", type=count, default=128, help="Before the chat template. Default: %(default)s.")
+    add("--max-tokens", type=count, default=64, help="Default: %(default)s.")
+    add("--allow-eos", action="store_true", help="Do not send `ignore_eos`, which some servers refuse.")
+    add("--seed", type=int, default=0, help="Of prompts and arrivals. Change it to get past a warm prefix cache.")
+    add("--api-key-variable", default=API_KEY_VARIABLE, help="Environment variable with the key. Default: %(default)s.")
+    add("--json", action="store_true", help="Print the result as JSON.")
+
+
+def run(args: argparse.Namespace) -> int:
+    from inference_server.serving_benchmark import Load, first_model, measure
+
+    url, api_key = _base_url(args.url), os.environ.get(args.api_key_variable)
+    model = args.model or asyncio.run(first_model(url, api_key))
+    tokenizer = _tokenizer(args.tokenizer or model)
+    if args.endpoint == "chat" and not tokenizer.chat_template:
+        raise ValueError("the tokenizer has no chat template to check the counts with; use --endpoint completions")
+    load = Load(
+        url=url,
+        model=model,
+        endpoint=args.endpoint,
+        requests=args.requests,
+        concurrency=args.concurrency or (None if args.rate else _DEFAULT_CONCURRENCY),
+        rate=args.rate,
+        prompt_tokens=args.prompt_tokens,
+        max_tokens=args.max_tokens,
+        ignore_eos=not args.allow_eos,
+        seed=args.seed,
+    )
+    result = asyncio.run(measure(load, tokenizer, api_key))
+    print(json.dumps(result) if args.json else _table(result))
+    return _check(result)
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = {
+        "requests": f"{result['requests']} in {result['seconds']:.2f} s, {len(result['errors'])} failed",
+        "requests/s": f"{result['requests_per_second']:.2f}",
+        "output tokens/s": f"{result['completion_tokens_per_second']:.1f}",
+        "prompt tokens": f"{result['prompt_tokens']} (tokenizer: {result['tokenizer_prompt_tokens']})",
+        "output tokens": f"{result['completion_tokens']} (tokenizer: {result['tokenizer_completion_tokens']})",
+    }
+    for key, label in _LATENCIES.items():
+        rows[label] = "  ".join(f"{rank} {milliseconds:.1f} ms" for rank, milliseconds in result[key].items())
+    return "\n".join(f"{label:<21}{value}" for label, value in rows.items())
+
+
+def _check(result: dict[str, Any]) -> int:
+    failures = [f"{len(errors)} requests failed, the first with: {errors[0]}"] if (errors := result["errors"]) else []
+    if result["prompt_tokens"] != result["tokenizer_prompt_tokens"]:
+        failures.append("the server's count of prompt tokens is not the tokenizer's")
+    reported = result["completion_tokens"]
+    if abs(reported - result["tokenizer_completion_tokens"]) > _RETOKENIZING_TOLERANCE * reported:
+        print("warning: the server's count of output tokens is far from that of the text it sent", file=sys.stderr)
+    for failure in failures:
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _base_url(given: str) -> str:
+    url = (given if "://" in given else f"http://{given}").rstrip("/")
+    return url if urlsplit(url).path else f"{url}/v1"
+
+
+def _tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the tokenizer {name!r}; name one with --tokenizer: {error}") from error
+
+
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := kind(text)) > 0:
+            raise argparse.ArgumentTypeError("must be above 0")
+        return value
+
+    return number
