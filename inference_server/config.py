@@ -4,7 +4,7 @@ import datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bf16", "fp32"]
@@ -47,3 +47,27 @@ class InferenceConfig(EngineConfig):
     )
     max_body_bytes: int = Field(32 << 20, ge=1024, description="Largest request body.")
     drain_seconds: float = Field(30, ge=0, description="How long `serve` lets open requests finish after SIGTERM.")
+
+    @field_validator("chat_template")
+    @classmethod
+    def _find_template(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return path and _existing_file(path, info)
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _find_tokenizer(cls, name: str | None, info: ValidationInfo) -> str | None:
+        source, _, factory = (name or "").rpartition(":")
+        if source.endswith(".py"):
+            return f"{_existing_file(Path(source), info)}:{factory}"
+        return str(_from_base(Path(name), info)) if name and _from_base(Path(name), info).is_dir() else name
+
+
+def _from_base(path: Path, info: ValidationInfo) -> Path:
+    """A config's paths start at its folder, which its loader passes as `base`."""
+    return ((info.context or {}).get("base", Path.cwd()) / path.expanduser()).absolute()
+
+
+def _existing_file(path: Path, info: ValidationInfo) -> Path:
+    if not (file := _from_base(path, info)).is_file():
+        raise ValueError(f"there is no file {file}")
+    return file

@@ -80,7 +80,7 @@ class InferenceService:
 
 
 def check_server_config(config: InferenceConfig) -> None:
-    """Raises ValueError for what would otherwise fail only once the server runs, or leave it open to anyone."""
+    """Raises ValueError where the API key is unusable, or missing for an address that others can reach."""
     api_key = api_key_from_environment()
     if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
         raise ValueError(f"{API_KEY_VARIABLE} must be printable ASCII, with no space at either end")
@@ -88,11 +88,6 @@ def check_server_config(config: InferenceConfig) -> None:
         raise ValueError(f"host {config.host!r} is not loopback, so it needs an API key: set {API_KEY_VARIABLE}")
     if not api_key and config.zmq_port:
         raise ValueError(f"zmq_port needs an API key: set {API_KEY_VARIABLE}")
-    if config.chat_template and not config.chat_template.is_file():
-        raise ValueError(f"chat_template: there is no file {config.chat_template}")
-    tokenizer_source = (config.tokenizer or "").rpartition(":")[0]
-    if tokenizer_source.endswith(".py") and not Path(tokenizer_source).is_file():
-        raise ValueError(f"tokenizer: there is no file {tokenizer_source}")
 
 
 def _is_loopback(host: str) -> bool:

@@ -9,7 +9,6 @@ The latest such message wins. With none, the prompt is the template's own.
 
 import json
 import re
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -41,15 +40,11 @@ class PromptBuilder:
         self._vocabulary = vocabulary = chat_format.vocabulary
         end_texts = [re.escape(text) for token in vocabulary.end_ids if (text := vocabulary.decode([token]))]
         self._end_token = re.compile("|".join(end_texts) or "(?!)")
-        self._stop_strings: OrderedDict[str, None] = OrderedDict()
+        self._stop_strings: list[str] = []  # latest first; replaced whole, since threads share it
 
     def remember_stop_strings(self, stop: Iterable[str]) -> None:
         """They tell a reply that a stop string cut from one that its agent shortened, whatever the next turn sets."""
-        for string in stop:
-            self._stop_strings[string] = None
-            self._stop_strings.move_to_end(string)
-        while len(self._stop_strings) > _REMEMBERED_STOP_STRINGS:
-            self._stop_strings.popitem(last=False)
+        self._stop_strings = list(dict.fromkeys([*stop, *self._stop_strings]))[:_REMEMBERED_STOP_STRINGS]
 
     def build(self, messages: Sequence[Message], options: TemplateOptions, splice: bool = True) -> list[int]:
         turns: list[_SampledTurn] = []
@@ -82,10 +77,9 @@ class PromptBuilder:
         if prompt != expected and not self._spells_the_same(prompt, expected, earlier):
             return None
         ended = sampled[-1] in self._vocabulary.end_ids
-        whole = self._vocabulary.decode(sampled)
-        for stop in [[], *([string] for string in list(self._stop_strings) if string in whole)]:
-            if stop and stop[0] in self._vocabulary.decode(sampled[:-1]):
-                continue  # it would have ended the reply sooner
+        whole, but_last = self._vocabulary.decode(sampled), self._vocabulary.decode(sampled[:-1])
+        completed_by_last_token = [[stop] for stop in self._stop_strings if stop in whole and stop not in but_last]
+        for stop in [[], *completed_by_last_token]:
             text = ReplyText(self._vocabulary, stop, starts_text=True).push(sampled, last=True)
             reply = self._format.reply_parser(prompt, with_tools=bool(message.tool_calls)).push(text, last=True)
             if _says(message, reply) or _says(message, Reply(content=text)):

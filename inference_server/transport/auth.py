@@ -1,5 +1,6 @@
 """ZMQ over TCP: CURVE encryption and mutual authentication, with both key pairs derived from the API key."""
 
+import functools
 import hashlib
 import hmac
 import os
@@ -38,6 +39,7 @@ def demand_key(socket: zmq.Socket[bytes], api_key: str) -> LoopSocket:
     return gate
 
 
+@functools.cache
 def _key_pair(api_key: str, role: str) -> tuple[bytes, bytes]:
     # A slow derivation, since a recorded handshake lets its holder try guesses offline.
     secret = z85.encode(hashlib.pbkdf2_hmac("sha256", api_key.encode(), f"megatron-rl {role}".encode(), 200_000))

@@ -42,10 +42,10 @@ def run(args: argparse.Namespace) -> int:
     check_server_config(config)
     folder = resolve_model(args.model)
     Architecture.read(folder)
-    signal.signal(signal.SIGTERM, _raise_terminated)
     with Supervisor() as supervisor:
         service = InferenceService(supervisor, args.model, folder, args.device, args.precision, config)
         try:
+            signal.signal(signal.SIGTERM, _raise_terminated)
             service.wait_until_ready()
             print(f"Serving {config.served_name or args.model} at {service.url}", flush=True)
             print(f"InferenceClient address: {service.launch.client_address}", flush=True)
@@ -85,7 +85,8 @@ def _config(args: argparse.Namespace) -> InferenceConfig:
         return InferenceConfig.model_validate({name: getattr(args, name) for name in InferenceConfig.model_fields})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise ValueError(": ".join([*(_flag(str(name)) for name in problem["loc"][:1]), problem["msg"]])) from error
+        flags = [_flag(str(name)) for name in problem["loc"][:1]]
+        raise ValueError(": ".join([*flags, problem["msg"].removeprefix("Value error, ")])) from error
 
 
 def _flag(name: str) -> str:

@@ -91,6 +91,16 @@ def test_a_wrapped_tokenizer_and_a_template_file(folder, tmp_path, tokenizer):
     assert chat_prompt(folder, tokenizer="transformers:AutoTokenizer") == chat_prompt(folder)
 
 
+def test_a_configs_paths_start_at_its_folder(tmp_path):
+    for name in ("chat.jinja", "wrapper.py"):
+        (tmp_path / name).touch()
+    settings = {"chat_template": "chat.jinja", "tokenizer": "wrapper.py:Wrapped"}
+    config = InferenceConfig.model_validate(settings, context={"base": tmp_path})
+    assert (config.chat_template, config.tokenizer) == (tmp_path / "chat.jinja", f"{tmp_path}/wrapper.py:Wrapped")
+    with pytest.raises(ValueError, match=r"no file .*wrapper\.py"):
+        InferenceConfig(tokenizer="wrapper.py:Wrapped")
+
+
 def test_a_models_own_code_runs_only_when_trusted(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
