@@ -13,6 +13,7 @@ from rollout.trajectory import Message, Row
 # Only {name} is a column, so the braces of LaTeX and JSON need no escaping. {{name}} stands for the text {name}.
 _PLACEHOLDER = re.compile(r"\{(\{(?:[^\W\d][\w -]*)?\})\}|(\\[a-zA-Z]+)?\{([^\W\d][\w -]*)\}")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left by programs that cut text inside an emoji
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -73,6 +74,9 @@ def _filled(row: Row, column: str) -> Any:
     value = row[column]
     if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' blank
         raise ValueError(f"{column!r} is empty")
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
+        raise ValueError(f"{column!r} has {half[0]!a}, which is half of a character and cannot be tokenized")
     return value
 
 

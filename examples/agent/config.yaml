@@ -8,6 +8,7 @@ environments:
     type: agent
     agent: agent.py:run
     train: questions.csv
+    columns: [question, answer]
     holdout: 8
     chat_template_kwargs: {enable_thinking: false}
 

@@ -31,8 +31,7 @@ class MultiTurnPlayer(ABC):
         return await all_or_cancel(self._episode(assignment, it, services) for it in range(assignment.episodes))
 
     async def _episode(self, assignment: Assignment, member: int, services: Services) -> Trajectory:
-        sampling, cache_key = assignment.sampling_of(member), f"{assignment.sampling.seed:x}"
-        recorder = Recorder(services.endpoint, self.config, sampling, cache_key)
+        recorder = Recorder(services.endpoint, self.config, assignment.sampling_of(member))
         reward, seconds = None, self.config.episode_seconds
         try:
             async with asyncio.timeout(seconds):

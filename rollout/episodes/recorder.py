@@ -25,8 +25,8 @@ class _Exchange:
 
 
 class Recorder:
-    def __init__(self, endpoint: Endpoint, config: EnvironmentConfig, sampling: Sampling, cache_key: str) -> None:
-        self._endpoint, self._config, self._sampling, self._cache_key = endpoint, config, sampling, cache_key
+    def __init__(self, endpoint: Endpoint, config: EnvironmentConfig, sampling: Sampling) -> None:
+        self._endpoint, self._config, self._sampling = endpoint, config, sampling
         self._exchanges: list[_Exchange] = []
         self._by_conversation: dict[int, _Exchange] = {}
         self._occurrences: Counter[int] = Counter()
@@ -88,8 +88,6 @@ class Recorder:
             settings["chat_template_kwargs"] = own_switches | self._config.chat_template_kwargs
         if "messages" not in request:
             settings.pop("chat_template_kwargs", None)
-        elif self._endpoint.exact_tokens:
-            settings["prompt_cache_key"] = self._cache_key  # keeps a group's turns on one engine
         return request | settings
 
     def _reserve(self, asked: int | None, choices: int) -> int:

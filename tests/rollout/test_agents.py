@@ -72,7 +72,6 @@ async def test_the_run_sets_sampling_and_the_agent_its_limits(server, agent, pla
         (0.7, None, None)
     }
     assert len({it["seed"] for it in server.requests}) == 4
-    assert len({it["prompt_cache_key"] for it in server.requests}) == 1
     assert caplog.text.count("override the agent's") == 1
 
 

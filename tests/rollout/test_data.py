@@ -125,6 +125,7 @@ def test_loosely_written_tables(write, text, questions):
         ("a.jsonl", '{"question": "q", "answer": 1}\n\n{"question": "q", "ans', "line 3: the row is not valid JSON"),
         ("a.jsonl", '{"question": "q", "answer": 1}\n{"question": "q"}', "line 2: there is no column 'answer'"),
         ("a.jsonl", '{"question": "q", "answer": 1, "answer": 2}', "line 1: a key is given twice"),
+        ("a.jsonl", '{"question": "cut \\ud83d", "answer": 1}', "line 1: .* half of a character"),
         ("a.jsonl", '{"question": "q", "answer": NaN}', "line 1: the answer is empty"),
         ("a.jsonl", '{"question": [{"from": "human"}], "answer": 1}', "line 1: expected text or a list of messages"),
         ("a.jsonl", '{"question": [{"role": "assistant", "content": "4"}], "answer": 4}', "ends with an assistant"),
