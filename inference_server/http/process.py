@@ -8,7 +8,8 @@ import signal
 import sys
 from contextlib import suppress
 
-import hypercorn.asyncio
+import hypercorn.asyncio.run
+from hypercorn.asyncio.tcp_server import TCPServer
 
 from inference_server.chat.format import ChatFormat
 from inference_server.http.app import Server
@@ -20,9 +21,15 @@ from inference_server.transport.protocol import Welcome
 
 _SERVING_MAX_REQUESTS = 4096
 _TRAINING_MAX_REQUESTS = 1 << 20  # a run bounds its own requests
-# Longer than httpx (5 s) and aiohttp (15 s) reuse an idle connection, so that none is closed under a request.
-# No longer, since hypercorn holds a descriptor this long even after the client has closed it.
-_KEEP_ALIVE_SECONDS = 20
+_KEEP_ALIVE_SECONDS = 600  # so long that no client, however busy, has an idle connection closed under its request
+
+
+class _Connection(TCPServer):
+    """Hypercorn (0.17, 0.18) holds a connection that its client has closed until the keep-alive time is over."""
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        await self.idle_task.stop()
 
 
 def main(launch: Launch) -> None:
@@ -30,6 +37,7 @@ def main(launch: Launch) -> None:
     # asyncio would print this for each queued chunk of a stream whose client has just left.
     logging.getLogger("asyncio").addFilter(lambda record: record.msg != "socket.send() raised exception.")
     _allow_many_connections()
+    hypercorn.asyncio.run.TCPServer = _Connection  # type: ignore[misc]
     if not launch.config.tokenizer and not launch.config.trust_remote_code:
         _hide_torch()
     asyncio.run(_serve(launch, ChatFormat.load(launch.model_folder, launch.config)))

@@ -91,6 +91,16 @@ def test_a_full_queue_is_a_429_with_retry_after(scripted):
     wait_for(lambda: len(scripted.engine.aborted) == 4)
 
 
+def test_a_connection_that_its_client_closes_is_released(scripted):
+    process = psutil.Process(scripted.server.pid)
+    before = process.num_fds()
+    for _ in range(20):
+        connection = send_chat(scripted.url, {"messages": HELLO})
+        connection.getresponse().read()
+        connection.close()
+    wait_for(lambda: process.num_fds() < before + 5, seconds=10)
+
+
 def test_the_sockets_are_private(server):
     assert stat.S_IMODE(server.launch.socket_folder.stat().st_mode) == 0o700
     listening = [
