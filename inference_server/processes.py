@@ -43,6 +43,13 @@ class Child:
         return self.process.pid
 
 
+def limit_spinning() -> None:
+    """Call before torch is imported. OpenMP's threads otherwise spin for milliseconds before they sleep, which
+    makes a step many times slower whenever another process wants a core."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
 class Supervisor:
     """Owns children and their private socket folder. Every wait of the parent polls `check`."""
 
@@ -175,6 +182,7 @@ def _report_path(folder: Path, pid: int) -> Path:
 def _run_child() -> None:
     entry, folder = sys.argv[1], Path(sys.argv[2])
     faulthandler.enable()
+    limit_spinning()
     # The pipe moves off stdin, so that user code and its subprocesses cannot read from it.
     parent = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -52,7 +52,8 @@ class Engine:
     @classmethod
     def load(cls, folder: Path, device_name: Device, precision: Precision, config: EngineConfig) -> Self:
         architecture, device = Architecture.read(folder), choose_device(device_name)
-        model = Decoder(architecture, choose_kernels(device), choose_dtype(precision, device), device)
+        dtype = choose_dtype(precision, device)
+        model = Decoder(architecture, choose_kernels(device, dtype), dtype, device)
         files = WeightFiles(folder, architecture)
         for name in architecture.weight_shapes():
             model.write_weight(name, files[name])

@@ -9,6 +9,8 @@ from inference_server.kernels.layout import LayerCache, StepBatch
 class Matrix:
     """A weight of shape [outputs, inputs], in whichever layout its products are fastest."""
 
+    is_embedding = False  # only then must `rows` work
+
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
         self._weight = torch.empty(outputs, inputs, dtype=dtype, device=device)
 
@@ -59,9 +61,9 @@ class Kernels:
         cos, sin = F.embedding(batch.positions, rotations)[:, None].chunk(2, dim=-1)
         blocks = batch.block_table[batch.sequences, batch.positions // block_size]
         offsets = batch.positions % block_size
-        cache.keys[blocks, :, :, offsets] = _rotate(key, cos, sin).to(qkv.dtype)
+        cache.keys[blocks, :, :, offsets] = rotate(key, cos, sin).to(qkv.dtype)
         cache.values[blocks, :, offsets] = value
-        return _rotate(query, cos, sin).to(qkv.dtype)
+        return rotate(query, cos, sin).to(qkv.dtype)
 
     def attention(self, query: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
         """Causal attention of each token over its sequence's blocks, as [tokens, heads * head_dim]."""
@@ -97,7 +99,7 @@ def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 

@@ -49,6 +49,7 @@ class Decoder:
     def __init__(self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.kernels, self.dtype, self.device = shape, kernels, dtype, device
         self._embedding = kernels.matrix(shape.vocab_size, shape.hidden_size, dtype, device)
+        self._embedding.is_embedding = True
         self._layers = [Layer(shape, kernels, dtype, device) for _ in range(shape.layers)]
         self._final_norm = torch.empty(shape.hidden_size, dtype=dtype, device=device)
         self._output = self._embedding

@@ -11,17 +11,10 @@ from megatron.core.transformer import TransformerConfig
 
 from inference_server.model.architecture import Architecture
 from inference_server.model.rope import rope_frequencies
-from megatron_rl.backend.attention import TreeAttention
+from megatron_rl.backend.layers import GatedMLP, RMSNorm, TreeAttention
 from megatron_rl.backend.output_layer import VocabularyShard, sampled_log_probs
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.packing import PackedBatch
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        # Tells Megatron to sum this gradient over the tensor ranks, which each see other tokens.
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
 class TreeGPT(GPTModel):
@@ -33,6 +26,7 @@ class TreeGPT(GPTModel):
         attention = layer.submodules.self_attention.submodules
         attention.core_attention = TreeAttention
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+        layer.submodules.mlp.module = GatedMLP
         if shape.qk_norm:
             attention.q_layernorm = attention.k_layernorm = RMSNorm
         super().__init__(
@@ -56,8 +50,9 @@ class TreeGPT(GPTModel):
 
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         embedded = self.embedding(batch.token_ids[None], None) if self.pre_process else None
-        angles = torch.outer(batch.positions.float(), self.frequencies).repeat(1, 2)[:, None, None]
-        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, rotary_pos_emb=angles)
+        angles = torch.outer(batch.positions.float(), self.frequencies)
+        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=rotations)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -65,7 +60,7 @@ class TreeGPT(GPTModel):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
-        return sampled_log_probs(hidden[:, 0], weight, batch, self._vocabulary)
+        return sampled_log_probs(hidden.squeeze(1), weight, batch, self._vocabulary)
 
 
 def stage_sizes(layers: int, stages: int) -> list[int]:
@@ -106,6 +101,7 @@ def _transformer_config(
         init_method=_leave_empty,
         output_layer_init_method=_leave_empty,
         calculate_per_token_loss=True,  # otherwise each micro-batch is averaged on its own
+        gradient_accumulation_fusion=True,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
         tensor_model_parallel_size=parallel.tensor,

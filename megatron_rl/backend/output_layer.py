@@ -7,11 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_rl.backend.workarounds import add_weight_gradient
+from megatron_rl.kernels import choose_kernels
+from megatron_rl.kernels.reference import SoftmaxGradient
 from megatron_rl.packing import PackedBatch
 
-_CHUNK_LOGITS = 2**24
-# The backward pass recomputes only the chunks beyond this many logits.
-_KEPT_LOGITS = 2**26
+_CHUNK_LOGITS = 2**25
+_FEWEST_ROWS = 512  # each chunk passes over the whole weight and its gradient
+# The backward pass recomputes only the chunks beyond this many bytes of logits.
+_KEPT_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -38,79 +42,72 @@ class _SampledLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard, keep: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        kernels = choose_kernels(hidden.device, hidden.dtype)
         chosen = hidden.new_zeros(len(batch.targets), dtype=torch.float32)
-        peaks, totals, moments = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
-        ctx.exponentials = {}
-        for rows, terms, places in _chunks(batch, shard):
-            scores = _scores(hidden[rows], weight, batch, rows, shard)
-            peaks[rows] = shard.reduce(scores.amax(1), dist.ReduceOp.MAX)
-            scores -= peaks[rows, None]
-            chosen[terms] = scores.view(-1)[places]
-            exponentials = scores.exp()
-            totals[rows] = exponentials.sum(1)
-            moments[rows] = scores.mul_(exponentials).nansum(1)  # cut ids give 0 times infinity
-            if keep and rows.stop * shard.size <= _KEPT_LOGITS:
-                ctx.exponentials[rows.start] = exponentials
-        log_totals = shard.reduce(totals).log()
-        entropy = log_totals - shard.reduce(moments) / totals
-        ctx.save_for_backward(hidden, weight, peaks, totals, entropy)
+        statistics = chosen.new_empty(3, len(hidden))
+        ctx.kept_logits = {}
+        for rows, terms, term_rows, columns in _chunks(batch, shard):
+            logits = _logits(hidden[rows], weight, batch.kept_ids[rows], shard)
+            chosen[terms] = logits[term_rows, columns].float()
+            statistics[:, rows] = kernels.softmax_statistics(logits, batch.temperatures[rows])
+            if keep and rows.stop * logits[0].nbytes <= _KEPT_BYTES:
+                ctx.kept_logits[rows.start] = logits
+
+        # Each shard's sums are about its own peak, and move to the common one before they are added.
+        own_peaks, totals, moments = statistics
+        peaks = shard.reduce(own_peaks.clone(), dist.ReduceOp.MAX)
+        shifts = own_peaks - peaks
+        totals, moments = shard.reduce(torch.stack([totals, moments + shifts * totals]) * shifts.exp())
+        normalizers, entropy = peaks + totals.log(), totals.log() - moments / totals
+        ctx.save_for_backward(hidden, weight, normalizers, entropy)
         ctx.batch, ctx.shard = batch, shard
-        ctx.set_materialize_grads(False)
-        return shard.reduce(chosen) - log_totals[batch.distributions], entropy[batch.distributions]
+        of_term = batch.distributions
+        scores = shard.reduce(chosen) / batch.temperatures[of_term]
+        return scores - peaks[of_term] - totals.log()[of_term], entropy[of_term]
 
     @staticmethod
-    def backward(
-        ctx: Any, of_log_probs: torch.Tensor | None, of_entropy: torch.Tensor | None
-    ) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, peaks, totals, entropy = ctx.saved_tensors
-        batch, shard = ctx.batch, ctx.shard
-        if of_log_probs is None:
-            of_log_probs = totals.new_zeros(len(batch.targets))
+    def backward(ctx: Any, of_log_probs: torch.Tensor, of_entropy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, normalizers, entropy = ctx.saved_tensors
+        batch, shard, kernels = ctx.batch, ctx.shard, choose_kernels(hidden.device, hidden.dtype)
 
         def by_row(of_terms: torch.Tensor) -> torch.Tensor:
-            return torch.zeros_like(totals).index_add_(0, batch.distributions, of_terms) / batch.temperatures
+            return torch.zeros_like(entropy).index_add_(0, batch.distributions, of_terms) / batch.temperatures
 
-        pull, spread = by_row(of_log_probs), None if of_entropy is None else by_row(of_entropy)
-        push = of_log_probs / batch.temperatures[batch.distributions]
-        of_hidden, of_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-        for rows, terms, places in _chunks(batch, shard):
-            gradient = ctx.exponentials.pop(rows.start, None)
-            if gradient is None:
-                gradient = _scores(hidden[rows], weight, batch, rows, shard).sub_(peaks[rows, None]).exp_()
-            if spread is None:
-                gradient *= (-pull / totals)[rows, None]
-            else:
-                p = gradient.div_(totals[rows, None])
-                gradient = -p * (pull + spread * entropy)[rows, None] - spread[rows, None] * torch.xlogy(p, p)
-            gradient.view(-1).index_add_(0, places, push[terms])
-            gradient = gradient.to(weight.dtype)
-            of_hidden[rows] = gradient @ weight[: shard.size]
-            of_weight[: shard.size].addmm_(gradient.T, hidden[rows])
-        return of_hidden, of_weight, None, None, None
+        spreads = by_row(of_entropy)
+        pulls = by_row(of_log_probs) + spreads * entropy
+        pushes = of_log_probs / batch.temperatures[batch.distributions]
+        of_hidden = torch.empty_like(hidden)
+        for rows, terms, term_rows, columns in _chunks(batch, shard):
+            logits = ctx.kept_logits.pop(rows.start, None)
+            if logits is None:
+                logits = _logits(hidden[rows], weight, batch.kept_ids[rows], shard)
+            of = SoftmaxGradient(normalizers[rows], pulls[rows], spreads[rows], term_rows, columns, pushes[terms])
+            of_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], of)
+            torch.mm(of_logits, weight[: shard.size], out=of_hidden[rows])
+            # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
+            add_weight_gradient(hidden[rows], of_logits, weight.main_grad[: shard.size])
+        return of_hidden, None, None, None, None
 
 
-def _chunks(batch: PackedBatch, shard: VocabularyShard) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """Rows, the terms whose targets lie in those rows and in this shard, and where in the chunk they lie."""
+def _chunks(
+    batch: PackedBatch, shard: VocabularyShard
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Rows, the terms whose targets lie in those rows and in this shard, and those targets' rows and columns."""
     columns = batch.targets - shard.first_id
     here = (columns >= 0) & (columns < shard.size)
-    size = int(shard.reduce(columns.new_tensor(shard.size), dist.ReduceOp.MAX))
-    step = max(_CHUNK_LOGITS // size, 1)
-    for start in range(0, len(batch.nodes), step):
-        rows = batch.distributions - start
-        terms = (here & (rows >= 0) & (rows < step)).nonzero()[:, 0]
-        yield slice(start, min(start + step, len(batch.nodes))), terms, rows[terms] * shard.size + columns[terms]
+    count = len(batch.nodes)
+    chunks = -(-count // max(_CHUNK_LOGITS // shard.size, _FEWEST_ROWS))
+    for start, end in ((count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)):
+        terms = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
+        yield slice(start, end), terms, batch.distributions[terms] - start, columns[terms]
 
 
-def _scores(
-    hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, rows: slice, shard: VocabularyShard
-) -> torch.Tensor:
-    """Logits over the temperature, and -inf for ids that the sampler had cut."""
-    scores = (hidden @ weight[: shard.size].T).float()
-    if (batch.temperatures[rows] != 1).any():
-        scores /= batch.temperatures[rows, None]
-    if batch.kept_ids.shape[1]:
-        columns = batch.kept_ids[rows] - shard.first_id
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard) -> torch.Tensor:
+    """-inf for the ids that the sampler had cut."""
+    logits = hidden @ weight[: shard.size].T
+    if kept_ids.shape[1]:
+        columns = kept_ids - shard.first_id
         columns = columns.masked_fill((columns < 0) | (columns >= shard.size), shard.size)
-        cut = (batch.kept_ids[rows, :1] >= 0).repeat(1, shard.size + 1).scatter_(1, columns, False)
-        scores.masked_fill_(cut[:, :-1], -torch.inf)
-    return scores
+        cut = (kept_ids[:, :1] >= 0).repeat(1, shard.size + 1).scatter_(1, columns, False)
+        logits.masked_fill_(cut[:, :-1], -torch.inf)
+    return logits

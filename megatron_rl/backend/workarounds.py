@@ -33,6 +33,7 @@ def import_megatron() -> None:
         for name in _USED_MODULES:
             importlib.import_module(f"megatron.core.{name}")
     _keep_adam_step_out_of_shards()
+    _accumulate_gradients_without_apex()
 
 
 def run_on_cpu() -> None:
@@ -122,6 +123,22 @@ def _keep_adam_step_out_of_shards() -> None:
 
     DistributedOptimizer._get_main_param_and_optimizer_states = read
     DistributedOptimizer._set_main_param_and_optimizer_states = write
+
+
+def _accumulate_gradients_without_apex() -> None:
+    """Adding a weight's gradient straight into the fp32 buffer saves a pass, but Megatron needs Apex for it."""
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:
+        layers._grad_accum_fusion_available = True
+        layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+
+
+def add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
+    if total.dtype == inputs.dtype:
+        total.addmm_(of_outputs.T, inputs)
+    else:
+        total += of_outputs.T @ inputs
 
 
 class _Proxy(types.ModuleType):

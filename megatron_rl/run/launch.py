@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 from inference_server.model.files import resolve_model
-from inference_server.processes import Supervisor
+from inference_server.processes import Supervisor, limit_spinning
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
 from megatron_rl.run.display import Display
@@ -18,6 +18,7 @@ from megatron_rl.run.wandb_log import WandbLog
 
 def train(config: Config) -> None:
     """Trains until `config.steps`, resuming from `config.output_dir` where that has a checkpoint."""
+    limit_spinning()
     if rank := int(os.environ.get("RANK", 0)):
         from megatron_rl.run.ranks import RankLaunch, follow
 

@@ -1,2 +1,2 @@
-def capitalised_words(completion, row):
-    return sum(word[0].isupper() for word in completion.split()) / 6
+def share_of_yes(completion, row):
+    return completion.split().count("yes") / 6

@@ -1,4 +1,4 @@
-"""Attention over a prefix tree. Its cost follows the tree: there is no mask over the whole row."""
+"""Attention over a prefix tree, through torch's fused kernels. Its cost follows the tree."""
 
 import functools
 from collections.abc import Callable
@@ -10,22 +10,11 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class TreeAttention(torch.nn.Module):
-    """Megatron's `core_attention`. In place of a mask it is handed the batch's `subtree_ends`."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
-
-    def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, subtree_ends: torch.Tensor, **_: Any
-    ) -> torch.Tensor:
-        # From Megatron's [tokens, 1, heads, head_dim] to torch's [1, heads, tokens, head_dim], and back.
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        if query.is_cuda:
-            attended = _compiled_flex()(query, key, value, block_mask=tree_block_mask(subtree_ends), enable_gqa=True)
-        else:
-            attended = _SegmentAttention.apply(query, key, value, _segments(subtree_ends))
-        return attended.permute(2, 0, 1, 3).flatten(2)
+def tree_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """On [1, heads, nodes, head_dim]. Node i attends to node j where j <= i < ends[j]."""
+    if query.is_cuda:
+        return _compiled_flex()(query, key, value, block_mask=tree_block_mask(ends), enable_gqa=True)
+    return _SegmentAttention.apply(query, key, value, _segments(ends))
 
 
 @functools.lru_cache(maxsize=4)  # by identity: all layers pass the same tensor

@@ -1,0 +1,246 @@
+// Vectors as wide as the instruction set that this file is compiled for, and the one product that all kernels use.
+// All arithmetic is fp32. `Element` is how tensors are stored: float, or bf16 under -DELEMENT_BF16.
+#pragma once
+
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 8;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TILE_ROWS = 4;
+#else
+constexpr int LANES = 4, TILE_ROWS = 4;
+#endif
+constexpr int TILE_VECTORS = 3;  // with TILE_ROWS, as many sums as the registers hold
+
+#define KERNEL extern "C" __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+
+typedef int64_t Size;
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
+
+struct Bf16 {
+    uint16_t bits;
+};
+#ifdef ELEMENT_BF16
+typedef Bf16 Element;
+#else
+typedef float Element;
+#endif
+
+INLINE Size least(Size a, Size b) { return a < b ? a : b; }
+INLINE Size most(Size a, Size b) { return a > b ? a : b; }
+INLINE Size round_up(Size n, Size unit) { return (n + unit - 1) / unit * unit; }
+INLINE Vector splat(float x) { return x - Vector{}; }
+INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+
+INLINE Integers lane_numbers() {
+    Integers numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// The compiler is told never to fuse on its own, so a sum rounds the same way in every tile shape.
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__AVX512F__)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif defined(__AVX2__)
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+// Loads and stores take the number of values that remain, and touch no more than those.
+template <class V, class T>
+INLINE V read_lanes(const T* from, Size count) {
+    V lanes = {};
+    if (__builtin_expect(count >= LANES, 1)) {
+        V whole;
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    memcpy(&lanes, from, count * sizeof(T));
+    return lanes;
+}
+
+template <class V, class T>
+INLINE void write_lanes(T* to, V lanes, Size count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        memcpy(to, &lanes, sizeof lanes);
+    } else {
+        V part = lanes;
+        memcpy(to, &part, count * sizeof(T));
+    }
+}
+
+INLINE Vector load(const float* from, Size count = LANES) { return read_lanes<Vector>(from, count); }
+INLINE Vector load(const Bf16* from, Size count = LANES) {
+    return (Vector)(__builtin_convertvector(read_lanes<HalfBits>(from, count), Bits) << 16);
+}
+INLINE void store(float* to, Vector values, Size count = LANES) { write_lanes(to, values, count); }
+INLINE void store(Bf16* to, Vector values, Size count = LANES) {
+    Bits bits = (Bits)values, nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+    write_lanes(to, __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, HalfBits), count);
+}
+
+INLINE float to_float(float x) { return x; }
+INLINE float to_float(Bf16 x) {
+    uint32_t bits = (uint32_t)x.bits << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+template <class To, class From>
+INLINE void convert(To* to, const From* from, Size count) {
+    for (Size i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i), count - i);
+}
+
+// As `load`, with -inf in the lanes beyond the end.
+template <class T>
+INLINE Vector load_scores(const T* from, Size count) {
+    if (count >= LANES) return load(from);
+    return lane_numbers() < (int32_t)count ? load(from, count) : splat(-INFINITY);
+}
+
+INLINE float sum_of(Vector values) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+    return sum;
+}
+
+template <class T>
+INLINE float largest_of(const T* values, Size count) {
+    Vector peaks = splat(-INFINITY);
+    for (Size i = 0; i < count; i += LANES) peaks = larger(load_scores(values + i, count - i), peaks);
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    return peak;
+}
+
+// e^x to fp32 precision, as 2^n times a Taylor polynomial of the rest. Exactly 0 below -80; NaN stays NaN.
+INLINE Vector exponential(Vector x) {
+    const float rounding = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    Vector bounded = x > 88.f ? splat(88.f) : larger(splat(-80.f), x);
+    Vector shifted = multiply_add(bounded, splat(1.44269504f), splat(rounding)), n = shifted - rounding;
+    Vector rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), bounded));
+    Vector sum = splat(1.f / 5040);
+    const float coefficients[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+#pragma GCC unroll 7
+    for (float coefficient : coefficients) sum = multiply_add(sum, rest, splat(coefficient));
+    return x < -80.f ? Vector{} : sum * (Vector)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Vector sigmoid(Vector x) { return 1.f / (1.f + exponential(-x)); }
+
+// 1 over the root mean square.
+template <class T>
+INLINE float inverse_rms(const T* x, Size count, float eps) {
+    Vector squares = {};
+    for (Size i = 0; i < count; i += LANES) squares = multiply_add(load(x + i, count - i), load(x + i, count - i), squares);
+    return 1 / sqrtf(sum_of(squares) / count + eps);
+}
+
+template <class To>
+INLINE void normalize(To* out, const Element* x, const Element* weight, Size width, float eps) {
+    const float scale = inverse_rms(x, width, eps);
+    for (Size i = 0; i < width; i += LANES)
+        store(out + i, load(x + i, width - i) * scale * load(weight + i, width - i), width - i);
+}
+
+// SwiGLU of one row: `width` gates, then as many values.
+INLINE void apply_gate(Element* out, const Element* gate_up, Size width) {
+    for (Size i = 0; i < width; i += LANES) {
+        Vector gate = load(gate_up + i, width - i);
+        store(out + i, gate * sigmoid(gate) * load(gate_up + width + i, width - i), width - i);
+    }
+}
+
+// Rotary embedding of one head, times `scale`. `rotation` is cosines then sines; direction -1 undoes it.
+template <class To, class From>
+INLINE void rotate(To* to, const From* from, const float* rotation, Size head_dim, float direction, float scale) {
+    for (Size half = head_dim / 2, i = 0; i < half; i += LANES) {
+        Vector first = load(from + i, half - i), second = load(from + half + i, half - i);
+        Vector cos = load(rotation + i, half - i), sin = load(rotation + half + i, half - i) * direction;
+        store(to + i, (first * cos - second * sin) * scale, half - i);
+        store(to + half + i, (second * cos + first * sin) * scale, half - i);
+    }
+}
+
+// Uninitialised, aligned floats that are freed with their scope.
+struct Scratch {
+    float* values;
+    explicit Scratch(Size count) : values((float*)aligned_alloc(64, round_up(4 * count + 1, 64))) {
+        if (!values) abort();
+    }
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { free(values); }
+    operator float*() const { return values; }
+};
+
+// C = A B, or C += A B. A may have any strides. Each element is one chain of multiply-adds in the order of the
+// inner index, so a row's result does not depend on which other rows are computed with it.
+template <class T>
+struct Product {
+    const float* a;
+    Size a_row, a_inner;
+    const T* b;
+    Size b_inner;
+    float* c;
+    Size c_row;
+    Size inner;
+    bool add = false;
+    const char* ahead = nullptr;  // memory to prefetch meanwhile, `ahead_step` bytes for each inner index
+    Size ahead_step = 0;
+
+    void run(Size rows, Size vectors) const {
+        for (Size vector = 0, width; vector < vectors; vector += width) {
+            width = vectors - vector == 4 ? 2 : least(vectors - vector, TILE_VECTORS);
+            for (Size row = 0; row < rows; row += TILE_ROWS) dispatch(row, vector * LANES, rows - row, width);
+        }
+    }
+
+    template <int ROWS = TILE_ROWS, int VECTORS = TILE_VECTORS>
+    void dispatch(Size row, Size column, Size rows, Size vectors) const {
+        if constexpr (ROWS > 1 && VECTORS == TILE_VECTORS)
+            if (rows < ROWS) return dispatch<ROWS - 1, VECTORS>(row, column, rows, vectors);
+        if constexpr (VECTORS > 1)
+            if (vectors < VECTORS) return dispatch<ROWS, VECTORS - 1>(row, column, rows, vectors);
+        tile<ROWS, VECTORS>(a + row * a_row, b + column, c + row * c_row + column);
+    }
+
+    template <int ROWS, int VECTORS>
+    __attribute__((noinline)) void tile(const float* left, const T* right, float* out) const {
+        Vector sums[ROWS][VECTORS];
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 3
+            for (int v = 0; v < VECTORS; v++) sums[r][v] = add ? load(out + r * c_row + v * LANES) : Vector{};
+        const char* next = ahead ? ahead : (const char*)right;
+        for (Size k = inner; k > 0; k--, left += a_inner, right += b_inner, next += ahead_step) {
+            Vector columns[VECTORS];
+            __builtin_prefetch(next, 0, 2);
+#pragma GCC unroll 3
+            for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
+#pragma GCC unroll 8
+            for (int r = 0; r < ROWS; r++) {
+                Vector factor = splat(left[r * a_row]);
+#pragma GCC unroll 3
+                for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
+            }
+        }
+        const Size out_row = c_row;
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 3
+            for (int v = 0; v < VECTORS; v++) store(out + r * out_row + v * LANES, sums[r][v]);
+    }
+};

@@ -1,0 +1,95 @@
+"""The trainer's kernels on CPU, as calls into trainer.cpp."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inference_server.kernels.cpu.library import Library
+from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
+
+SOURCE = Path(__file__).with_name("trainer.cpp")
+
+
+class CpuKernels(Kernels):
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return _RmsNorm.apply(self._library, x.contiguous(), weight, float(eps))
+
+    def swiglu(self, gate_up: torch.Tensor) -> torch.Tensor:
+        return _SwiGlu.apply(self._library, gate_up.contiguous())
+
+    def attention(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rotations: torch.Tensor, ends: torch.Tensor
+    ) -> torch.Tensor:
+        return _Attention.apply(
+            self._library, query.contiguous(), key.contiguous(), value.contiguous(), rotations, ends
+        )
+
+    def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+        statistics = temperatures.new_empty(3, len(logits))
+        self._library("softmax_statistics", *statistics, logits, temperatures, *logits.shape)
+        return statistics
+
+    def softmax_gradient(self, logits: torch.Tensor, temperatures: torch.Tensor, of: SoftmaxGradient) -> torch.Tensor:
+        first_terms = torch.searchsorted(of.rows, torch.arange(len(logits) + 1))
+        terms = (of.normalizers, of.pulls, of.spreads, first_terms, of.columns, of.pushes)
+        self._library("softmax_gradient", logits, temperatures, *terms, *logits.shape)
+        return logits
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        output = torch.empty_like(x)
+        library("rms_norm", output, x, weight, x.numel() // len(weight), len(weight), eps)
+        ctx.save_for_backward(x, weight)
+        ctx.library, ctx.eps = library, eps
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        of_x, of_weight = torch.empty_like(x), torch.zeros(64, len(weight))
+        sizes = (x.numel() // len(weight), len(weight), len(of_weight))
+        ctx.library("rms_norm_backward", of_x, of_weight, of_output.contiguous(), x, weight, *sizes, ctx.eps)
+        return None, of_x, of_weight.sum(0).to(weight.dtype), None
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, gate_up: torch.Tensor) -> torch.Tensor:
+        output = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+        ctx.library, ctx.sizes = library, output.flatten(0, -2).shape
+        library("swiglu", output, gate_up, *ctx.sizes)
+        ctx.save_for_backward(gate_up)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (gate_up,) = ctx.saved_tensors
+        of_gate_up = torch.empty_like(gate_up)
+        ctx.library("swiglu_backward", of_gate_up, of_output.contiguous(), gate_up, *ctx.sizes)
+        return None, of_gate_up
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, library: Library, query: torch.Tensor, key: torch.Tensor, *rest: torch.Tensor
+    ) -> torch.Tensor:
+        nodes, heads, head_dim = query.shape
+        output, normalizers = torch.empty_like(query), torch.empty(heads, nodes)
+        ctx.library, ctx.sizes = library, (nodes, heads, key.shape[1], head_dim)
+        library("tree_attention", output, normalizers, query, key, *rest, *ctx.sizes)
+        ctx.save_for_backward(output, normalizers, query, key, *rest)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        gradients = [torch.empty_like(heads) for heads in saved[2:5]]
+        ctx.library("tree_attention_backward", *gradients, of_output.contiguous(), *saved, *ctx.sizes)
+        return None, *gradients, None, None

@@ -1,0 +1,260 @@
+// The trainer's kernels and their gradients; reference.py says what each computes.
+#include "vectors.h"
+
+KERNEL void rms_norm(Element* out, const Element* x, const Element* weight, Size rows, Size width, double eps) {
+#pragma omp parallel for
+    for (Size row = 0; row < rows; row++) normalize(out + row * width, x + row * width, weight, width, eps);
+}
+
+// `of_weight` is [parts, width] and zero: each part sums its own rows, so that the order of additions is fixed.
+KERNEL void rms_norm_backward(Element* of_x, float* of_weight, const Element* of_out, const Element* x, const Element* weight, Size rows, Size width, Size parts, double eps) {
+#pragma omp parallel for
+    for (Size part = 0; part < parts; part++)
+        for (Size row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
+            const Size at = row * width;
+            const float scale = inverse_rms(x + at, width, eps);
+            Vector dots = {};
+            for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES) {
+                Vector weighted = load(of_out + at + i, n) * load(x + at + i, n) * scale;
+                store(of_weight + part * width + i, load(of_weight + part * width + i, n) + weighted, n);
+                dots += weighted * load(weight + i, n);
+            }
+            const float along = sum_of(dots) * scale / width;
+            for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES)
+                store(of_x + at + i, (load(of_out + at + i, n) * load(weight + i, n) - load(x + at + i, n) * along) * scale, n);
+        }
+}
+
+KERNEL void swiglu(Element* out, const Element* gate_up, Size rows, Size width) {
+#pragma omp parallel for
+    for (Size row = 0; row < rows; row++) apply_gate(out + row * width, gate_up + 2 * row * width, width);
+}
+
+KERNEL void swiglu_backward(Element* of_gate_up, const Element* of_out, const Element* gate_up, Size rows, Size width) {
+#pragma omp parallel for
+    for (Size row = 0; row < rows; row++)
+        for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES) {
+            const Size at = 2 * row * width + i;
+            Vector gate = load(gate_up + at, n), open = sigmoid(gate), incoming = load(of_out + row * width + i, n) * open;
+            store(of_gate_up + at, incoming * load(gate_up + at + width, n) * (1.f + gate * (1.f - open)), n);
+            store(of_gate_up + at + width, incoming * gate, n);
+        }
+}
+
+KERNEL void softmax_statistics(float* peaks, float* totals, float* moments, const Element* logits, const float* temperatures, Size rows, Size ids) {
+#pragma omp parallel for
+    for (Size row = 0; row < rows; row++) {
+        const Element* x = logits + row * ids;
+        const float peak = fmaxf(largest_of(x, ids), -1e30f), scale = 1 / temperatures[row];
+        double total = 0, moment = 0;
+        for (Size start = 0; start < ids; start += 1024) {
+            Vector part_total = {}, part_moment = {};
+            for (Size i = start; i < least(start + 1024, ids); i += LANES) {
+                Vector score = larger(splat(-100.f), (load_scores(x + i, ids - i) - peak) * scale), weight = exponential(score);
+                part_total += weight, part_moment += weight * score;
+            }
+            total += sum_of(part_total), moment += sum_of(part_moment);
+        }
+        peaks[row] = peak * scale, totals[row] = total, moments[row] = moment;
+    }
+}
+
+KERNEL void softmax_gradient(Element* logits, const float* temperatures, const float* normalizers, const float* pulls, const float* spreads, const int64_t* first_terms, const int64_t* columns, const float* pushes, Size rows, Size ids) {
+#pragma omp parallel
+    {
+        Scratch gradient(round_up(ids, LANES));
+#pragma omp for
+        for (Size row = 0; row < rows; row++) {
+            Element* x = logits + row * ids;
+            const Vector scale = splat(1 / temperatures[row]), shift = splat(-normalizers[row]);
+            for (Size i = 0; i < ids; i += LANES) {
+                Vector log_prob = larger(splat(-100.f), multiply_add(load_scores(x + i, ids - i), scale, shift));
+                store(gradient + i, -exponential(log_prob) * (pulls[row] + spreads[row] * log_prob));
+            }
+            for (Size term = first_terms[row]; term < first_terms[row + 1]; term++) gradient[columns[term]] += pushes[term];
+            convert(x, gradient.values, ids);
+        }
+    }
+}
+
+// Tree attention works on tiles of queries, one query to a lane, against runs of the keys that any of them sees.
+constexpr Size QUERY_VECTORS = LANES == 16 ? 2 : 3, QUERIES = QUERY_VECTORS * LANES, KEYS = 96;
+
+struct Tree {
+    const int64_t* ends;
+    const float* rotations;
+    Size nodes, heads, kv_heads, head_dim, width;
+    float scale;
+    Scratch keys, values;  // [kv_heads, nodes, width], the keys rotated
+
+    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim)
+        : ends(ends), rotations(rotations), nodes(nodes), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
+          width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), keys(kv_heads * nodes * width), values(kv_heads * nodes * width) {
+#pragma omp parallel for
+        for (Size node = 0; node < nodes; node++)
+            for (Size head = 0; head < kv_heads; head++) {
+                const Size from = (node * kv_heads + head) * head_dim, to = (head * nodes + node) * width;
+                rotate(keys + to, key + from, rotations + node * head_dim, head_dim, 1, 1);
+                convert(values + to, value + from, head_dim);
+            }
+    }
+
+    Size tiles() const { return round_up(nodes, QUERIES) / QUERIES; }
+    Size kv_head(Size head) const { return head / (heads / kv_heads); }
+
+    // Calls visit(first key, count) for the nodes that the tile sees, stepping over every other subtree whole.
+    template <class Visit>
+    void for_visible_runs(Size first_query, Visit visit) const {
+        const Size stop = least(first_query + QUERIES, nodes);
+        for (Size key = 0; key < stop;) {
+            const Size first = key;
+            while (key < stop && key - first < KEYS && ends[key] > first_query) key++;
+            if (key > first) visit(first, key - first);
+            else key = ends[key];
+        }
+    }
+
+    Vector masked(Vector scores, Size key, Size first_query) const {
+        const Integers queries = lane_numbers() + (int32_t)first_query;
+        return (queries >= (int32_t)key) & (queries < (int32_t)ends[key]) ? scores : splat(-INFINITY);
+    }
+
+    // One head of a tile, as rows [QUERIES, width] and as columns [head_dim, QUERIES]; zero beyond the last node.
+    void gather(float* rows, float* columns, const Element* from, Size head, Size first, bool is_query) const {
+        memset(rows, 0, QUERIES * width * sizeof(float));
+        for (Size node = first; node < least(first + QUERIES, nodes); node++) {
+            const Element* in = from + (node * heads + head) * head_dim;
+            if (is_query) rotate(rows + (node - first) * width, in, rotations + node * head_dim, head_dim, 1, scale);
+            else convert(rows + (node - first) * width, in, head_dim);
+        }
+        for (Size d = 0; d < head_dim; d++)
+            for (Size query = 0; query < QUERIES; query++) columns[d * QUERIES + query] = rows[query * width + d];
+    }
+
+    // out[key][query] = rows[key] . columns[query]
+    void dot(float* out, const float* rows, Size count, const float* columns) const {
+        Product<float>{rows, width, 1, columns, QUERIES, out, QUERIES, head_dim}.run(count, QUERY_VECTORS);
+    }
+    // columns[query] += the sum over keys of weights[key][query] * rows[key]
+    void add_to_queries(float* columns, const float* weights, const float* rows, Size count) const {
+        Product<float>{rows, 1, width, weights, QUERIES, columns, QUERIES, count, true}.run(head_dim, QUERY_VECTORS);
+    }
+    // out[key] += the sum over queries of weights[key][query] * rows[query]
+    void add_to_keys(float* out, const float* weights, Size count, const float* rows) const {
+        Product<float>{weights, QUERIES, 1, rows, width, out, width, QUERIES, true}.run(count, width / LANES);
+    }
+};
+
+// `normalizers` is [heads, nodes]: the log-sum-exp of each query's scores.
+KERNEL void tree_attention(Element* out, float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(key, value, rotations, ends, nodes, heads, kv_heads, head_dim);
+#pragma omp parallel
+    {
+        Scratch rows(QUERIES * tree.width), queries(head_dim * QUERIES), sums(head_dim * QUERIES), scores(KEYS * QUERIES);
+#pragma omp for collapse(2) schedule(dynamic, 4)
+        for (Size head = 0; head < heads; head++)
+            for (Size first = 0; first < nodes; first += QUERIES) {
+                const Size base = tree.kv_head(head) * nodes;
+                Vector peaks[QUERY_VECTORS], totals[QUERY_VECTORS] = {};
+                for (Vector& peak : peaks) peak = splat(-1e30f);
+                tree.gather(rows, queries, query, head, first, true);
+                memset(sums, 0, head_dim * QUERIES * sizeof(float));
+                tree.for_visible_runs(first, [&](Size start, Size count) {
+                    tree.dot(scores, tree.keys + (base + start) * tree.width, count, queries);
+                    for (Size v = 0; v < QUERY_VECTORS; v++) {
+                        float* column = scores + v * LANES;
+                        Vector peak = peaks[v];
+                        for (Size k = 0; k < count; k++) {
+                            Vector score = tree.masked(load(column + k * QUERIES), start + k, first + v * LANES);
+                            store(column + k * QUERIES, score);
+                            peak = larger(score, peak);
+                        }
+                        Vector shrink = exponential(peaks[v] - peak), total = totals[v] * shrink;
+                        for (Size k = 0; k < count; k++) {
+                            Vector weight = exponential(load(column + k * QUERIES) - peak);
+                            store(column + k * QUERIES, weight);
+                            total += weight;
+                        }
+                        for (float* sum = sums + v * LANES; sum < sums + head_dim * QUERIES; sum += QUERIES) store(sum, load(sum) * shrink);
+                        peaks[v] = peak, totals[v] = total;
+                    }
+                    tree.add_to_queries(sums, scores, tree.values + (base + start) * tree.width, count);
+                });
+                for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
+                    const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
+                    for (Size d = 0; d < head_dim; d++) rows[d] = sums[d * QUERIES + q] * inverse;
+                    convert(out + ((first + q) * heads + head) * head_dim, rows.values, head_dim);
+                    normalizers[head * nodes + first + q] = peaks[q / LANES][q % LANES] + logf(total);
+                }
+            }
+    }
+}
+
+KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element* of_value, const Element* of_out, const Element* out, const float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(key, value, rotations, ends, nodes, heads, kv_heads, head_dim);
+    const Size width = tree.width, tasks = heads * tree.tiles(), threads = least(omp_get_max_threads(), tasks);
+    // Each thread takes a fixed run of (head, tile) pairs, and sums for the keys and values in a buffer of its own.
+    struct Share {
+        Size first_kv_head, last_kv_head;
+        float* sums;  // [its kv heads, 2, nodes, width]
+    };
+    Share* shares = (Share*)alloca(threads * sizeof(Share));
+#pragma omp parallel for
+    for (Size thread = 0; thread < threads; thread++) {
+        const Size begin = tasks * thread / threads, end = tasks * (thread + 1) / threads;
+        Share& share = shares[thread] = {tree.kv_head(begin / tree.tiles()), tree.kv_head((end - 1) / tree.tiles()), nullptr};
+        share.sums = (float*)calloc((share.last_kv_head - share.first_kv_head + 1) * 2 * nodes * width, sizeof(float));
+        if (!share.sums) abort();
+        Scratch query_rows(QUERIES * width), queries(head_dim * QUERIES), incoming_rows(QUERIES * width), incoming(head_dim * QUERIES);
+        Scratch sums(head_dim * QUERIES), weights(KEYS * QUERIES), slopes(KEYS * QUERIES), normalizer(QUERIES), along(QUERIES);
+        for (Size task = begin; task < end; task++) {
+            const Size head = task / tree.tiles(), first = task % tree.tiles() * QUERIES, base = tree.kv_head(head) * nodes;
+            float* of_keys = share.sums + (tree.kv_head(head) - share.first_kv_head) * 2 * nodes * width;
+            tree.gather(query_rows, queries, query, head, first, true);
+            tree.gather(incoming_rows, incoming, of_out, head, first, false);
+            for (Size q = 0; q < QUERIES; q++) {
+                Vector dots = {};
+                for (Size d = 0; d < head_dim && first + q < nodes; d += LANES)
+                    dots += load(incoming_rows + q * width + d) * load(out + ((first + q) * heads + head) * head_dim + d, head_dim - d);
+                along[q] = sum_of(dots), normalizer[q] = first + q < nodes ? normalizers[head * nodes + first + q] : 0;
+            }
+            memset(sums, 0, head_dim * QUERIES * sizeof(float));
+            tree.for_visible_runs(first, [&](Size start, Size count) {
+                const float* keys = tree.keys + (base + start) * width;
+                tree.dot(weights, keys, count, queries);
+                tree.dot(slopes, tree.values + (base + start) * width, count, incoming);
+                for (Size k = 0; k < count; k++)
+                    for (Size q = 0, at = k * QUERIES; q < QUERIES; q += LANES, at += LANES) {
+                        Vector weight = exponential(tree.masked(load(weights + at), start + k, first + q) - load(normalizer + q));
+                        store(weights + at, weight);
+                        store(slopes + at, weight * (load(slopes + at) - load(along + q)));
+                    }
+                tree.add_to_queries(sums, slopes, keys, count);
+                tree.add_to_keys(of_keys + start * width, slopes, count, query_rows);
+                tree.add_to_keys(of_keys + (nodes + start) * width, weights, count, incoming_rows);
+            });
+            for (Size node = first; node < least(first + QUERIES, nodes); node++) {
+                for (Size d = 0; d < head_dim; d++) query_rows[d] = sums[d * QUERIES + node - first];
+                rotate(of_query + (node * heads + head) * head_dim, query_rows.values, rotations + node * head_dim, head_dim, -1, tree.scale);
+            }
+        }
+    }
+#pragma omp parallel
+    {
+        Scratch total(2 * width);
+#pragma omp for
+        for (Size node = 0; node < nodes; node++)
+            for (Size head = 0; head < kv_heads; head++) {
+                memset(total, 0, 2 * width * sizeof(float));
+                for (const Share* share = shares; share < shares + threads; share++)
+                    for (Size half = 0; half < 2 && share->first_kv_head <= head && head <= share->last_kv_head; half++) {
+                        const float* part = share->sums + (((head - share->first_kv_head) * 2 + half) * nodes + node) * width;
+                        for (Size d = 0; d < width; d += LANES) store(total + half * width + d, load(total + half * width + d) + load(part + d));
+                    }
+                const Size at = (node * kv_heads + head) * head_dim;
+                rotate(of_key + at, total.values, rotations + node * head_dim, head_dim, -1, 1);
+                convert(of_value + at, total + width, head_dim);
+            }
+    }
+    for (Size thread = 0; thread < threads; thread++) free(shares[thread].sums);
+}

@@ -1,0 +1,143 @@
+"""Each C++ kernel against its torch reference, over odd shapes and for every instruction set that this CPU has."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from inference_server import SamplingParams
+from inference_server.kernels import choose_kernels, cpu
+from inference_server.kernels.cpu.library import load_library, supported_instruction_sets
+from inference_server.kernels.reference import Kernels
+from inference_server.transport.protocol import Submit
+from tests.support.engines import drain, load_engine
+from tests.support.kernel_cases import BUILDS, assert_close, random_step
+
+CPU, REFERENCE = torch.device("cpu"), Kernels()
+
+
+@pytest.fixture(params=BUILDS, ids=str)
+def build(request):
+    instruction_set, dtype = request.param
+    torch.manual_seed(0)
+    return cpu.CpuKernels(load_library(cpu.SOURCE, dtype, instruction_set)), dtype, random.Random(0)
+
+
+def test_matrix(build):
+    kernels, dtype, rng = build
+    for _ in range(25):
+        rows, outputs, inputs = rng.choice([1, 2, 7, 9, 65, 150]), rng.randint(1, 200), rng.choice([1, 17, 64, 1600])
+        weight, x = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(rows, inputs).to(dtype)
+        matrix, cut = kernels.matrix(outputs, inputs, dtype, CPU), rng.randrange(outputs)
+        matrix.is_embedding = True
+        matrix.write(cut, weight[cut:])
+        if cut:
+            matrix.write(0, weight[:cut])
+        assert_close(matrix(x), (x.double() @ weight.double().T).to(dtype))
+        assert torch.equal(matrix(x[-1:]), matrix(x)[-1:])
+        assert torch.equal(matrix.rows(torch.tensor([cut, 0], dtype=torch.int32)), weight[[cut, 0]])
+
+
+def test_the_onednn_matrix_takes_new_weights_in_pieces():
+    matrix, x = cpu.OneDnnMatrix(50, 32, torch.float32), torch.randn(3, 32)
+    for weight in torch.randn(2, 50, 32):
+        matrix.write(20, weight[20:])
+        matrix.write(0, weight[:20])
+        assert_close(matrix(x), x @ weight.T)
+        assert_close(matrix(x[:1]), x[:1] @ weight.T)
+
+
+def test_norm_and_swiglu(build):
+    kernels, dtype, rng = build
+    for _ in range(25):
+        rows, width = rng.randint(1, 40), rng.randint(1, 100)
+        (residual, update), weight = torch.randn(2, rows, width).to(dtype), torch.randn(width).to(dtype)
+        ours, update = residual.clone(), rng.choice([update, None])
+        found = kernels.add_rms_norm(ours, update, weight, 1e-5)
+        assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-5))
+        assert torch.equal(ours, residual)
+        gate_up = (torch.randn(rows, 2 * width) * rng.choice([1, 100])).to(dtype)
+        assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+
+
+def test_rope_cache_and_attention(build):
+    kernels, dtype, rng = build
+    for _ in range(30):
+        step = random_step(rng, dtype)
+        for found, expected in zip(step.run(kernels), step.run(REFERENCE), strict=True):
+            assert_close(found, expected)
+
+
+def test_draw(build):
+    kernels, dtype, rng = build
+    for vocabulary in (1, 5, 255, 257, 3000):
+        logits = (3 * torch.randn(40, vocabulary)).to(dtype)
+        logits[20:, 1:].masked_fill_(torch.rand(20, vocabulary - 1) < 0.9, -torch.inf)
+        temperatures = torch.tensor(rng.choices([0, 0.01, 0.7, 1, 5], k=40))
+        uniforms = torch.rand(40, dtype=torch.float64)
+        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+        expected = REFERENCE.draw(logits, temperatures, uniforms)
+        assert torch.equal(tokens, expected[0])
+        torch.testing.assert_close(log_probs, expected[1], atol=2e-4, rtol=0)
+        for extreme in (0.0, 1 - 2**-48):  # never an id that was cut
+            assert kernels.draw(logits, temperatures, torch.full_like(uniforms, extreme))[1].isfinite().all()
+        logits[:20, -1], logits[20:, -1] = torch.nan, torch.inf
+        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+        assert log_probs.isnan().all()
+        assert 0 <= tokens.min() <= tokens.max() < vocabulary
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+def test_a_seeded_request_is_bit_identical_alone_cached_chunked_or_preempted(tiny_model, architecture, precision):
+    rng = random.Random(0)
+    common = rng.choices(range(256), k=40)
+    settings = [{}, {"temperature": 0}, {"top_k": 20, "top_p": 0.8, "temperature": 0.7}, {"logit_bias": [(3, 2.0)]}]
+    requests = [
+        Submit(key, common + rng.choices(range(256), k=9 * key), SamplingParams(max_tokens=40, seed=key, **more), n=3)
+        for key, more in enumerate(settings * 2)
+    ]
+
+    def run(engine, batch):
+        for request in batch:
+            engine.submit(request)
+        return {
+            key: [(s.token_ids, s.log_probs, s.raw_log_probs) for s in found] for key, found in drain(engine).items()
+        }
+
+    def engine(**config):
+        return load_engine(tiny_model(architecture), precision, **config)
+
+    alone = {request.request_id: run(engine(), [request])[request.request_id] for request in requests}
+    warm, cramped = engine(block_size=32), engine(num_blocks=14, batch_tokens=7)
+    assert run(warm, requests) == alone
+    assert run(warm, requests[::-1]) == alone
+    assert run(cramped, requests) == alone
+    assert warm.stats().cached_tokens > 0
+    assert cramped.stats().preemptions > 0
+
+
+def test_without_a_compiler_the_reference_stands_in_and_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr("inference_server.kernels.load_library", load_library.__wrapped__)
+    assert type(choose_kernels(CPU, torch.float32)) is Kernels
+    assert "could not be built" in capsys.readouterr().err
+
+
+def test_the_kernels_are_clean_under_the_sanitizers():
+    runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
+    cpp = subprocess.check_output(["c++", "-print-file-name=libstdc++.so"], text=True).strip()
+    settings = {
+        "CXX": "c++ -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": f"{runtime} {cpp}",
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "OMP_NUM_THREADS": "2",
+        "ONLY_KERNEL_BUILD": supported_instruction_sets()[0],
+    }
+    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or trainer_kernel"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

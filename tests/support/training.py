@@ -1,0 +1,135 @@
+"""Whole training runs: real processes, on a model small enough to learn in seconds."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+import yaml
+from safetensors.torch import load_file
+
+from megatron_rl.config import load_config
+from megatron_rl.run.folder import read_metrics
+from tests.support.tiny_models import load_reference, write_tiny_model
+
+ROOT = Path(__file__).parents[2]
+DEADLINE_SECONDS = 200
+REWARD = """
+def share_of_a(completion, row):
+    return completion.count("a") / 8
+"""
+
+
+def write_babbler(folder, words=("a", "b", "c", "d", "<|im_end|>"), **options):
+    """A random model that draws evenly from a few tokens, so that a reward on them gives a signal at once."""
+    write_tiny_model(folder, **{"tie_word_embeddings": False, "initializer_range": 0.05} | options)
+    model, tokenizer = load_reference(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 2.0
+        model.model.norm.weight[0] = 1.0
+        model.lm_head.weight[:, 0] = -1.0
+        model.lm_head.weight[[tokenizer.encode(word, add_special_tokens=False)[0] for word in words], 0] = 1.5
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_config(folder, model, **settings):
+    """A config that rewards the letter a. Mappings in `settings` are merged into its sections."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": f"Task {n}"}) + "\n" for n in range(48)))
+    (folder / "reward.py").write_text(REWARD)
+    config = {
+        "model": str(model),
+        "output_dir": str(folder / "run"),
+        "steps": 4,
+        "precision": "fp32",
+        "environments": [{"name": "letters", "train": "tasks.jsonl", "reward": "reward.py:share_of_a"}],
+        "rollout": {"prompts_per_step": 4, "group_size": 4, "max_tokens": 8},
+        "optimizer": {"lr": 1e-2},
+        "checkpoint": {"every": 0},
+        "wandb": {"mode": "disabled"},
+    }
+    for key, value in settings.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"
+
+
+def train_here(config_path, *overrides):
+    """With this process as the trainer, which saves importing Megatron again."""
+    from megatron_rl.run.launch import train
+
+    config = load_config(config_path, overrides)
+    train(config)
+    return config.output_dir
+
+
+def exported_weights(run):
+    return load_file(run / "hf" / "model.safetensors")
+
+
+def read_rollouts(run, step):
+    return [json.loads(line) for line in (run / "rollouts" / f"step_{step:06d}.jsonl").read_text().splitlines()]
+
+
+class TrainingProcess:
+    def __init__(self, process, output, run, scratch):
+        self.process, self.run, self.scratch, self._output = process, run, scratch, output
+        self._descendants = set()
+
+    @property
+    def output(self):
+        return Path(self._output).read_text()
+
+    @property
+    def addresses(self):
+        return json.loads((self.run / "run.json").read_text())
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not condition():
+            assert self.process.poll() is None or condition(), f"the run ended early:\n{self.output}"
+            assert time.monotonic() < deadline, f"the run hangs:\n{self.output}"
+            time.sleep(0.02)
+        with suppress(psutil.NoSuchProcess):
+            self._descendants |= set(psutil.Process(self.process.pid).children(recursive=True))
+
+    def wait_for_step(self, step):
+        self.wait_for(lambda: any(row["step"] >= step for row in read_metrics(self.run)))
+
+    def exit_status(self, seconds=DEADLINE_SECONDS):
+        return self.process.wait(seconds)
+
+    def leftovers(self):
+        """Processes and temporary files that outlive the run by more than a few seconds."""
+        assert self._descendants
+        _, alive = psutil.wait_procs(self._descendants, timeout=10)
+        return [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] + [
+            path for path in self.scratch.rglob("*") if path.is_socket() or path.name.startswith("megatron-rl")
+        ]
+
+
+@contextmanager
+def start_training(config_path, *overrides, launcher=(), env=None):
+    run = load_config(config_path, overrides).output_dir
+    with tempfile.TemporaryDirectory() as scratch, tempfile.NamedTemporaryFile("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, *launcher, str(ROOT / "train_rl.py"), str(config_path), *overrides],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"TMPDIR": scratch} | (env or {}),
+        )
+        try:
+            yield TrainingProcess(process, output.name, run, Path(scratch))
+        finally:
+            process.send_signal(signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from megatron_rl.backend.world import megatron_world
+from megatron_rl.config import Config
+from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.learner import Learner
+
+
+@pytest.fixture(scope="module")
+def make_learner():
+    def make(folder, dtype=torch.float32, **sections):
+        # With no clipping and a rate of 0, an update leaves its plain gradient behind.
+        optimizer = {"lr": 0, "clip_grad": 0} | sections.pop("optimizer", {})
+        config = Config(model=str(folder), environments=[{"type": "arithmetic"}], optimizer=optimizer, **sections)
+        return Learner(config, folder, torch.device("cpu"), dtype)
+
+    with megatron_world(ParallelConfig(), torch.device("cpu")):
+        yield make

@@ -1,0 +1,187 @@
+"""The trainer against transformers and autograd."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_rl.backend import output_layer
+from megatron_rl.errors import RunFailed
+from megatron_rl.packing import TrainedTurn, pack
+from megatron_rl.run import export
+from rollout.trajectory import Trajectory, Turn
+from tests.support.engines import generate, load_engine
+from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
+from tests.support.updates import (
+    assert_same_gradients,
+    episode,
+    gradients_in,
+    gradients_of,
+    group_of,
+    plain_loss,
+    sibling_groups,
+)
+
+PROMPT = list(range(40, 110))
+
+
+def sampled_group(engine, temperature, **settings):
+    samples = generate(engine, PROMPT, n=4, max_tokens=20, temperature=temperature, **settings)
+    turns = [Turn(PROMPT, s.token_ids, s.log_probs, "length", temperature, [], s.kept_ids or None) for s in samples]
+    return group_of(*(Trajectory([turn], [], 0.0) for turn in turns))
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_tree_gradients_equal_plain_ones(make_learner, tiny_model, architecture, temperature):
+    reference, learner = load_reference(tiny_model(architecture)), make_learner(tiny_model(architecture))
+    groups, advantages = sibling_groups(reference, temperature)
+    metrics = learner.update(1, groups, advantages)
+    expected = gradients_of(reference, plain_loss(reference, groups, advantages))
+    assert_same_gradients(learner, expected)
+    assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4  # these were recorded by transformers
+    assert metrics["grad-norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=1e-4)
+    assert metrics["tokens/forward"] == 9 + (5 + 16 + 27) + 3 * (20 + 2 + 8)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_trainer_agrees_with_the_engine(make_learner, tiny_model, architecture):
+    group = sampled_group(load_engine(tiny_model(architecture)), 0.7)
+    metrics = make_learner(tiny_model(architecture)).update(1, [group], [[1, -1, 1, -1]])
+    assert metrics["tokens/trained"] == 80
+    assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_k": 30, "top_p": 0.6}])
+def test_fault_6_the_trainer_uses_the_distribution_sampled_from(make_learner, tiny_model, settings):
+    reference, learner = load_reference(tiny_model()), make_learner(tiny_model())
+    truncated = sampled_group(load_engine(tiny_model()), 0.6, return_kept_ids=True, **settings)
+    groups, advantages = [truncated, sampled_group(load_engine(tiny_model()), 1.0)], [[1, -1, 0.5, -2]] * 2
+    assert learner.update(1, groups, advantages)["max_inf_train_logprob_abs_diff"] < 1e-4
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
+
+
+def test_fault_8_exactly_the_sampled_tokens_are_trained(make_learner, tiny_model):
+    reference, learner, eos_and_pad = load_reference(tiny_model()), make_learner(tiny_model()), 257
+    prompt = [eos_and_pad, 0, 9, eos_and_pad]
+    groups = [group_of(episode(reference, prompt, [5, 6, eos_and_pad]), episode(reference, prompt, [0, 0]))]
+    assert learner.update(1, groups, [[1, -1]])["tokens/trained"] == 5
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -1]])))
+
+
+@pytest.mark.parametrize(("budget", "forwarded"), [(100, 13), (3, 14)])
+def test_fault_9_the_loss_does_not_depend_on_micro_batching(make_learner, tiny_model, budget, forwarded):
+    reference = load_reference(tiny_model())
+    learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": budget})
+    groups = [group_of(episode(reference, [1, 2, 3], [4]), episode(reference, [1, 5, 6], list(range(9))))]
+    metrics = learner.update(1, groups, [[1, -1]])
+    assert (metrics["tokens/forward"], metrics["lm loss"]) == (forwarded, pytest.approx(0.8, rel=1e-4))
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -1]])))
+
+
+def test_fault_10_packed_sequences_do_not_see_each_other(make_learner, tiny_model):
+    model = make_learner(tiny_model()).policy.model
+
+    def log_probs(first_prompt):
+        first, second = Turn(first_prompt, [3, 4], [], "stop"), Turn([9, 8, 7], [6, 5, 4], [], "stop")
+        batch = pack([TrainedTurn(first, 0), TrainedTurn(second, 2)])
+        return model(batch)[0][batch.terms.argsort()]
+
+    before, after = log_probs([1, 2, 3]), log_probs([1, 200, 100])
+    assert torch.equal(before[2:], after[2:])
+    assert not torch.equal(before[:2], after[:2])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_fault_11_a_step_survives_export_tied_or_not(make_learner, tiny_model, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(export, "_SHARD_BYTES", 100_000 if architecture == "qwen2" else 2**31)
+    folder, target = tiny_model(architecture), tmp_path / "hf"
+    original, learner = load_reference(folder), make_learner(folder, optimizer={"lr": 1e-2})
+    learner.update(1, *sibling_groups(original))
+    export.export_model(learner.weights(), folder, target)
+
+    reloaded = load_reference(target)
+    assert (reloaded.lm_head.weight is reloaded.model.embed_tokens.weight) == (architecture == "llama")
+    assert not torch.equal(reloaded.lm_head.weight, original.lm_head.weight)
+    group = sampled_group(load_engine(target), 1.0)
+    [turn] = group.trajectories[0].turns
+    expected = reference_log_probs(reloaded, PROMPT, turn.generation_token_ids)
+    assert turn.generation_log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert learner.update(2, [group], [[1] * 4])["max_inf_train_logprob_abs_diff"] < 1e-4
+
+
+@pytest.mark.parametrize("trainer", [{"micro_batch_tokens": 60}, {"recompute": True}])
+def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monkeypatch, trainer):
+    monkeypatch.setattr(output_layer, "_CHUNK_LOGITS", 260 * 7)
+    monkeypatch.setattr(output_layer, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(output_layer, "_KEPT_BYTES", 4 * 260 * 20)
+    reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"), trainer=trainer)
+    groups, advantages = sibling_groups(reference, 0.7)
+    learner.update(1, groups, advantages)
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
+
+
+def test_turns_share_what_they_continue_and_branch_where_history_is_rewritten(make_learner, tiny_model):
+    reference, learner = load_reference(tiny_model()), make_learner(tiny_model())
+    turns = [([1, 2], [3, 4]), ([1, 2, 3, 4, 5], [6, 7]), ([1, 2, 4, 5, 6, 7, 8], [9])]
+    groups = [group_of(Trajectory([episode(reference, *turn).turns[0] for turn in turns], [], 1.0))]
+    assert learner.update(1, groups, [[1]])["tokens/forward"] == 6 + 5
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1]])))
+
+
+def test_episodes_without_advantage_cost_nothing_and_change_nothing(make_learner, tiny_model):
+    reference, learner = load_reference(tiny_model()), make_learner(tiny_model())
+    groups, advantages = sibling_groups(reference)
+    advantages[1:] = [[0.0] * 6] * 2
+    assert learner.update(1, groups, advantages)["tokens/forward"] == 14 + 30
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
+    metrics = learner.update(2, groups[1:], advantages[1:])
+    assert (metrics["tokens/forward"], metrics["grad-norm"], metrics["lm loss"]) == (0, 0, 0)
+
+
+def test_steps_equal_torch_adamw_with_clipping(make_learner, tiny_model):
+    reference = load_reference(tiny_model())
+    settings = {"lr": 1e-3, "clip_grad": 0.1, "weight_decay": 0.1, "eps": 1e-6}
+    learner = make_learner(tiny_model(), optimizer=settings)
+    parameters = list(reference.parameters())
+    decayed = [{"params": [p for p in parameters if p.dim() == dim], "weight_decay": 0.1 * (dim - 1)} for dim in (1, 2)]
+    adamw = torch.optim.AdamW(decayed, lr=1e-3, eps=1e-6)
+    for step in range(1, 4):
+        groups, advantages = sibling_groups(reference)
+        adamw.zero_grad()
+        plain_loss(reference, groups, advantages).backward()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 0.1)
+        adamw.step()
+        assert learner.update(step, groups, advantages)["grad-norm"] == pytest.approx(float(norm), rel=1e-4)
+    assert norm > 0.1
+    torch.testing.assert_close(dict(learner.weights()), dict(reference.named_parameters()), atol=2e-5, rtol=0)
+
+
+def test_bf16_keeps_updates_that_are_too_small_for_its_weights(make_learner, tiny_model):
+    reference = load_reference(tiny_model("qwen3"))
+    learner = make_learner(tiny_model("qwen3"), torch.bfloat16, optimizer={"lr": 5e-4})
+    groups, advantages = sibling_groups(reference)
+    norm_before = dict(learner.weights())["model.norm.weight"].clone()
+    learner.update(1, groups, advantages)
+    for name, expected in gradients_of(reference, plain_loss(reference, groups, advantages)).items():
+        assert (gradients_in(learner)[name] - expected).norm() < 0.06 * expected.norm()
+    # Near 1, bf16 steps by 0.004 or more, so only fp32 master weights let these add up.
+    assert torch.equal(dict(learner.weights())["model.norm.weight"], norm_before)
+    for step in range(2, 16):
+        learner.update(step, groups, advantages)
+    assert not torch.equal(dict(learner.weights())["model.norm.weight"], norm_before)
+
+
+def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(make_learner, tiny_model):
+    learner = make_learner(tiny_model(), optimizer={"lr": 1e-2, "max_skipped_steps": 2})
+    healthy = episode(load_reference(tiny_model()), [1, 2], [3])
+    broken = [group_of(replace(healthy, turns=[replace(healthy.turns[0], generation_log_probs=[math.nan])]))]
+    before = {name: weight.clone() for name, weight in learner.weights()}
+    metrics = learner.update(1, broken, [[1]])
+    assert (metrics["skipped_updates"], metrics["grad-norm"]) == (1, None)
+    torch.testing.assert_close(dict(learner.weights()), before, atol=0, rtol=0)
+    assert learner.update(2, [group_of(healthy)], [[1]])["skipped_updates"] == 0
+    learner.update(3, broken, [[1]])
+    with pytest.raises(RunFailed, match="2 gradients in a row"):
+        learner.update(4, broken, [[1]])

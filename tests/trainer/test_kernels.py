@@ -1,0 +1,104 @@
+"""The trainer's C++ kernels against their torch references, and those against a dense mask."""
+
+import random
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+
+from inference_server.kernels.cpu.library import load_library
+from megatron_rl.kernels import cpu
+from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
+from megatron_rl.kernels.tree_attention import tree_attention, tree_block_mask
+from megatron_rl.packing import TrainedTurn, pack
+from rollout.trajectory import Turn
+from tests.support.kernel_cases import BUILDS, assert_close
+
+REFERENCE = Kernels()
+
+
+@pytest.fixture(params=BUILDS, ids=str)
+def build(request):
+    instruction_set, dtype = request.param
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)  # threads split the sums for keys and values
+    yield cpu.CpuKernels(load_library(cpu.SOURCE, dtype, instruction_set)), dtype, random.Random(0)
+    torch.set_num_threads(threads)
+
+
+def random_tree(rng):
+    def ids():
+        return [token for _ in range(rng.randint(1, 3)) for token in [rng.randint(1, 2)] * rng.choice([1, 7, 50])]
+
+    return pack([TrainedTurn(Turn(ids(), ids(), [], "stop"), 0) for _ in range(rng.randint(1, 6))]).subtree_ends
+
+
+def assert_same_function(ours, exact, inputs, *constants):
+    """Values and gradients, against fp32 whatever the inputs are."""
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    found, expected = ours(*inputs, *constants), exact(*(tensor.float() for tensor in inputs), *constants)
+    assert_close(found, expected.to(found.dtype))
+    direction = torch.randn_like(found)
+    gradients = torch.autograd.grad(found, inputs, direction), torch.autograd.grad(expected, inputs, direction.float())
+    for ours_gradient, exact_gradient in zip(*gradients, strict=True):
+        scale = exact_gradient.abs().max().clamp(min=1)
+        assert_close(ours_gradient / scale, exact_gradient / scale)
+
+
+def test_trainer_kernel_norm_and_swiglu(build):
+    kernels, dtype, rng = build
+    for _ in range(20):
+        rows, width = rng.randint(1, 150), rng.randint(2, 100)
+        x, weight = torch.randn(rows, 1, width).to(dtype), torch.randn(width).to(dtype)
+        assert_same_function(kernels.rms_norm, REFERENCE.rms_norm, [x, weight], 1e-5)
+        assert_same_function(kernels.swiglu, REFERENCE.swiglu, [(4 * torch.randn(rows, 1, 2 * width)).to(dtype)])
+
+
+def test_trainer_kernel_attention(build):
+    kernels, dtype, rng = build
+    for _ in range(15):
+        ends, head_dim = random_tree(rng), rng.choice([2, 16, 24, 64, 80])
+        kv_heads, group = rng.randint(1, 3), rng.randint(1, 3)
+        heads = [torch.randn(len(ends), count, head_dim).to(dtype) for count in (kv_heads * group, kv_heads, kv_heads)]
+        angles = 6 * torch.rand(len(ends), head_dim // 2)
+        assert_same_function(
+            kernels.attention, REFERENCE.attention, heads, torch.cat([angles.cos(), angles.sin()], 1), ends
+        )
+
+
+def test_trainer_kernel_softmax(build):
+    kernels, dtype, _ = build
+    for ids in (1, 15, 1025, 3000):
+        logits, temperatures = (3 * torch.randn(9, ids)).to(dtype), torch.rand(9) + 0.3
+        logits[3:6, 1:].masked_fill_(torch.rand(3, ids - 1) < 0.9, -torch.inf)
+        logits[8] = -torch.inf
+        statistics = kernels.softmax_statistics(logits, temperatures)
+        assert_close(statistics, REFERENCE.softmax_statistics(logits, temperatures))
+        normalizers = (statistics[0] + statistics[1].log()).clamp(min=-50)
+        terms = (torch.tensor([0, 0, 0, 2, 7]), torch.tensor([0, 0, ids - 1, ids // 2, 0]), torch.randn(5))
+        of = SoftmaxGradient(normalizers, torch.randn(9), torch.randn(9), *terms)
+        expected = REFERENCE.softmax_gradient(logits.clone(), temperatures, of)
+        assert_close(kernels.softmax_gradient(logits, temperatures, of), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_reference_attention_equals_attention_under_a_dense_mask(seed):
+    ends = random_tree(random.Random(seed))
+    nodes = torch.arange(len(ends))
+
+    def dense(query, key, value, ends):
+        mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    assert_same_function(tree_attention, dense, [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)], ends)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_the_gpus_block_mask_gives_the_same_attention():
+    turns = [([1] * 150, [2] * 90), ([1] * 150, [3] * 40), ([4] * 7, [5] * 130)]
+    ends = pack([TrainedTurn(Turn(*turn, [], "stop"), 0) for turn in turns]).subtree_ends
+    heads = [torch.randn(1, count, len(ends), 16) for count in (4, 2, 2)]
+    assert_close(
+        flex_attention(*heads, block_mask=tree_block_mask(ends), enable_gqa=True), tree_attention(*heads, ends)
+    )
