@@ -59,8 +59,8 @@ def write_tool_caller(folder, family):
         ids = torch.tensor([tokenizer.apply_chat_template([*chat, it], tools=offered)["input_ids"] for it in says])
         lessons.append((ids, ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(80):
-        sum(model(ids, labels=labels).loss for ids, labels in lessons).backward()
+    for answer in [0, 1] * 40:
+        sum(model(ids[[answer]], labels=labels[[answer]]).loss for ids, labels in lessons).backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
