@@ -2,8 +2,9 @@
 
     python -m benchmarks.server_stress [--minutes 10]
 
-Every reply's log-probabilities are checked against transformers, each token under the weights it was sampled from.
-The exit status is 0 only if every request ended rightly, no block leaked and memory stayed flat.
+Every reply's prompt, text and ending are checked against the tokenizer. As many as time allows also have their
+log-probabilities checked against transformers, each token under the weights it was sampled from.
+The exit status is 0 only if the load was held, every request ended rightly, no block leaked and memory stayed flat.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from tests.support.tiny_models import load_reference, reference_log_probs, write
 
 BLOCKS = 128
 SWAP_SECONDS = 2
+ORACLE_TIME_SHARE = 0.15  # with more, the clients could not keep the server full
 MEMORY_GROWTH_LIMIT = 0.03
 TOPICS = [f"Topic {number}: " + "shared words " * number for number in range(5)]
 BAD_REQUESTS = [{"temprature": 1}, {"n": 0}, {"max_tokens": 10**6}, {"logit_bias": {"99999": 1}}]
@@ -45,6 +47,7 @@ class Stress:
         self.samples = []  # (health, server's MB, engine's MB), every second
         self.largest_difference = 0.0
         self.latency = 1.0
+        self.oracle_free_at = 0.0
 
     async def run(self, clients, sender):
         self.deadline = time.monotonic() + self.seconds
@@ -124,7 +127,6 @@ class Stress:
             self.check_reply(body, reply)
         return "right reply"
 
-    @torch.inference_mode()
     def check_reply(self, body, reply):
         prompt, ids = reply["prompt_token_ids"], reply["generation_token_ids"]
         assert prompt == self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]
@@ -133,13 +135,20 @@ class Stress:
             assert len(ids) == body["max_tokens"]
         else:
             assert ids[-1] == self.tokenizer.eos_token_id and len(ids) <= body["max_tokens"]
-        assert reply["weight_versions"][0][0] == 0
+        assert reply["weight_versions"][0][0] == 0 and len(reply["generation_log_probs"]) == len(ids)
+        if (started := time.monotonic()) > self.oracle_free_at:
+            self.check_log_probs(prompt, ids, reply)
+            self.oracle_free_at = started + (time.monotonic() - started) / ORACLE_TIME_SHARE
+
+    @torch.inference_mode()
+    def check_log_probs(self, prompt, ids, reply):
         for (start, version), (end, _) in pairwise([*reply["weight_versions"], (len(ids), None)]):
             expected = reference_log_probs(self.models[version % 2], prompt, ids[:end])[start:]
             difference = (expected - torch.tensor(reply["generation_log_probs"][start:end])).abs().max().item()
             self.largest_difference = max(self.largest_difference, difference)
             assert difference < 1e-4, "log-probabilities differ from transformers'"
-        self.outcomes["(samples that crossed a swap)"] += len(reply["weight_versions"]) > 1
+        self.outcomes["(samples checked against transformers)"] += 1
+        self.outcomes["(of those, samples that crossed a swap)"] += len(reply["weight_versions"]) > 1
 
 
 def whole_replies(payload):
@@ -175,7 +184,8 @@ def report(stress, final):
         print(f"{role} memory in each fifth of the run: {', '.join(f'{median:.1f}' for median in medians)} MB")
         flat &= medians[-1] <= medians[1] * (1 + MEMORY_GROWTH_LIMIT)  # the first fifth is the warm-up
     wrong = any(outcome.startswith("WRONG") for outcome in stress.outcomes) or not stress.outcomes["right reply"]
-    return flat and not wrong and not engine["used_blocks"] and not final["open_requests"]
+    held = statistics.median(open_requests) >= 0.9 * stress.service.launch.config.max_requests
+    return held and flat and not wrong and not engine["used_blocks"] and not final["open_requests"]
 
 
 def main():

@@ -18,6 +18,7 @@ class EngineConfig(BaseModel):
     memory_share: float = Field(0.25, gt=0, lt=1, description="Share of the device's free memory for the KV cache.")
     batch_tokens: int | None = Field(None, ge=1, description="Most tokens in one step: 512 on CPU, 8192 on a GPU.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus reply. By default the model's own.")
+    cuda_graphs: bool | None = Field(None, description="Replay decode steps as CUDA graphs. On by default on a GPU.")
     tensor: Literal[1] = Field(1, description="Tensor-parallel size of an engine.")
 
 

@@ -65,10 +65,14 @@ class Learner:
         later = everything[len(packed[0]) :]
         run_batches(self.policy.model, later, terms.record_old, check, forward_only=True)
         norms = []
+        self.policy.move_moments(self.device)
         for batches in packed * grpo.iterations:
             self.policy.compute_gradients(batches, terms.loss if norms else terms.first_loss, check)
             before_change()
             norms.append(self._apply_gradients(step))
+        if self._config.trainer.offload_optimizer:
+            self.policy.move_moments(torch.device("cpu"))
+        torch.cuda.empty_cache()  # the engine needs room for its KV cache again
 
         forwarded = everything * (grpo.iterations + bool(self._reference)) + later
         applied = [norm for norm in norms if math.isfinite(norm)]

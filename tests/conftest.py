@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 # Tiny models gain nothing from threads, and a test's several processes would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ["WANDB_CONFIG_DIR"] = tempfile.gettempdir()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

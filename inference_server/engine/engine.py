@@ -100,6 +100,12 @@ class Engine:
         self.weight_version = version
         self._scheduler.weights_changed(recompute)
 
+    def release_cache(self) -> None:
+        """Frees the KV cache until the next request, unless one is using it."""
+        if not self.has_work:
+            self.pool.forget_prefixes()
+            self._runner.release()
+
     def step(self) -> list[Output | Failure]:
         started = time.perf_counter()
         plan = self._scheduler.schedule()

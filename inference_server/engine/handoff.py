@@ -55,13 +55,18 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Release:
+    """An update begins, and can use the memory of an idle KV cache."""
+
+
+@dataclass(frozen=True)
 class Taken:
-    """The engine's answer to a bucket or a commit."""
+    """The engine's answer to a bucket, a commit or a release."""
 
     busy_seconds: float
 
 
-_CODEC: Codec[Any] = Codec(Attach | Attached | Bucket | Commit | Taken)
+_CODEC: Codec[Any] = Codec(Attach | Attached | Bucket | Commit | Release | Taken)
 
 
 class WeightSender:
@@ -85,8 +90,6 @@ class WeightSender:
 
     def send(self, pid: int, weights: Iterable[tuple[str, torch.Tensor]], version: int, recompute: bool) -> None:
         """Returns once the engine with this pid samples from `weights`. It takes no step in between."""
-        while pid not in self._engines:
-            self._receive()
         pieces: list[Piece] = []
         used = 0
         for name, weight in weights:
@@ -103,7 +106,12 @@ class WeightSender:
         self._call(pid, Bucket(pieces))
         self._call(pid, Commit(version, recompute))
 
-    def _call(self, pid: int, message: Bucket | Commit) -> None:
+    def release_cache(self, pid: int) -> None:
+        self._call(pid, Release())
+
+    def _call(self, pid: int, message: Bucket | Commit | Release) -> None:
+        while pid not in self._engines:
+            self._receive()
         _finish_copies(self._buffer)
         self._socket.send_multipart([self._engines[pid], _CODEC.encode(message)])
         while self._receive() != self._engines[pid]:
@@ -139,6 +147,10 @@ class WeightReceiver:
         model, message = self._engine.model, _CODEC.decode(self.socket.recv())
         if isinstance(message, Attached):
             self._buffer = self._open(message.cuda_handle)
+            return
+        if isinstance(message, Release):
+            self._engine.release_cache()
+            self._answer()
             return
         missing = {name: shape[0] for name, shape in model.shape.weight_shapes().items()}
         while isinstance(message, Bucket):

@@ -8,5 +8,9 @@ from inference_server.kernels.reference import Kernels
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    library = load_library(cpu.SOURCE, dtype) if device.type == "cpu" else None
+    if device.type == "cuda":
+        from inference_server.kernels.cuda import TritonKernels  # Triton comes with torch's CUDA build
+
+        return TritonKernels()
+    library = load_library(cpu.SOURCE, dtype)
     return cpu.CpuKernels(library) if library else Kernels()

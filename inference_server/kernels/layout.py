@@ -19,3 +19,5 @@ class StepBatch:
     positions: torch.Tensor  # [tokens]
     sequences: torch.Tensor  # [tokens], each token's row of `block_table`
     block_table: torch.Tensor  # [sequences, most blocks], padded with 0
+    starts: torch.Tensor  # [sequences + 1], where each one's tokens begin
+    longest_chunk: int  # the most tokens of one sequence; 1 in a decode step

@@ -67,8 +67,7 @@ class Kernels:
 
     def attention(self, query: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
         """Causal attention of each token over its sequence's blocks, as [tokens, heads * head_dim]."""
-        counts = torch.bincount(batch.sequences)
-        starts = counts.cumsum(0) - counts
+        starts, counts = batch.starts[:-1], batch.starts.diff()
         output = torch.empty_like(query)
         # Decodes go apart from prefills, so that they are not padded to a prefill's length.
         for chosen in (counts == 1, counts > 1):

@@ -10,6 +10,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_rl.backend.model import TreeGPT
 from megatron_rl.backend.workarounds import prepare_adam, step_unless_non_finite
@@ -73,8 +74,17 @@ class Policy:
         """Returns the gradient's norm before clipping; NaN where it was not finite, and so not applied."""
         return step_unless_non_finite(self._optimizer)
 
+    def move_moments(self, device: torch.device) -> None:
+        for wrapped in self._optimizer.chained_optimizers:
+            for state in wrapped.optimizer.state.values():
+                state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
+
     def save(self, folder: Path) -> None:
-        dist_checkpointing.save(self._sharded_state(is_loading=False), str(folder))
+        """Raises OSError where the files cannot be written."""
+        try:
+            dist_checkpointing.save(self._sharded_state(is_loading=False), str(folder))
+        except (CheckpointException, RuntimeError) as wrapped:
+            raise OSError(_root_cause(wrapped)) from wrapped
 
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._sharded_state(is_loading=True), str(folder))
@@ -120,6 +130,13 @@ def run_batches(
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    if isinstance(error, CheckpointException):
+        return _root_cause(next(iter(error.failures.values()))[0])
+    inner = error.__cause__ or error.__context__
+    return _root_cause(inner) if inner else error
 
 
 def _sharded_model(model: TreeGPT) -> dict[str, Any]:

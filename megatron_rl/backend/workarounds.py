@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import math
+import queue
 import sys
 import types
 import warnings
@@ -34,6 +35,7 @@ def import_megatron() -> None:
             importlib.import_module(f"megatron.core.{name}")
     _keep_adam_step_out_of_shards()
     _accumulate_gradients_without_apex()
+    _write_checkpoints_in_this_process()
 
 
 def run_on_cpu() -> None:
@@ -139,6 +141,25 @@ def add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: t
         total.addmm_(of_outputs.T, inputs)
     else:
         total += of_outputs.T @ inputs
+
+
+def _write_checkpoints_in_this_process() -> None:
+    """Even a blocking save forks writers, waits for ever if one dies, and leaves a manager process behind."""
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    writer, results = filesystem_async.FileSystemWriterAsync, queue.Queue[Any]()
+
+    def write_all(transforms: list[Any], use_msc: bool, rank: int, buckets: list[Any], _: Any) -> None:
+        written, pending = queue.Queue[Any](), queue.Queue[int]()
+        for index, bucket in enumerate(buckets):
+            pending.put(index)
+            writer.write_preloaded_data(transforms, index, bucket, written, pending, use_fsync=False)
+        outcomes = dict(written.get() for _ in buckets)
+        results.put(next((error for error in outcomes.values() if isinstance(error, Exception)), outcomes))
+
+    filesystem_async._get_write_results_queue = lambda: results
+    filesystem_async._process_memory = lambda: 0  # for a debug line, through psutil, which it does not declare
+    writer.write_preloaded_data_multiproc = staticmethod(write_all)
 
 
 class _Proxy(types.ModuleType):

@@ -88,6 +88,7 @@ class TrainerConfig(Section):
         None, ge=1, description="Most tokens in one forward pass: 1280 on CPU, 8192 on a GPU."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
+    offload_optimizer: bool = Field(False, description="Keep Adam's moments in CPU memory between updates.")
 
 
 class ParallelConfig(Section):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,9 @@ class Rollouts:
         for ahead in range(step, min(step + self._config.rollout.lag, self._config.steps) + 1):
             self._request(ahead)
         self._wait_until(lambda: step in self.finished)
+        if self._ranks.device.type == "cuda" and not self._in_flight:
+            with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
+                self._sender.release_cache(self._service.engine.pid)
         return self.finished[step]
 
     def evaluate(self) -> list[Group]:

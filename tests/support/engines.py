@@ -6,8 +6,8 @@ from inference_server.engine.engine import Engine
 from inference_server.transport.protocol import Failure, Submit
 
 
-def load_engine(folder, precision="fp32", **config):
-    return Engine.load(folder, "cpu", precision, EngineConfig(**{"num_blocks": 256} | config))
+def load_engine(folder, precision="fp32", device="cpu", **config):
+    return Engine.load(folder, device, precision, EngineConfig(**{"num_blocks": 256} | config))
 
 
 def drain(engine, between_steps=lambda: None):

@@ -56,11 +56,12 @@ def random_step(rng, dtype, device="cpu"):
         positions += range(start, end)
         sequences += [row] * (end - start)
     columns = [torch.tensor(column, dtype=torch.int32, device=device) for column in (positions, sequences, tables)]
+    starts = torch.tensor([*map(sequences.index, range(len(tables))), len(sequences)], dtype=torch.int32, device=device)
     angles = 6 * torch.rand(200, head_dim // 2)
     return Step(
         qkv=torch.randn(len(positions), kv_heads * (group + 2) * head_dim).to(device, dtype),
         qk_norm=rng.choice([None, torch.rand(2, head_dim).to(device, dtype)]),
         rotations=torch.cat([angles.cos(), angles.sin()], 1).to(device),
         cache=LayerCache(keys.to(device), values.to(device)),
-        batch=StepBatch(columns[0], *columns),
+        batch=StepBatch(columns[0], *columns, starts, int(starts.diff().max())),
     )

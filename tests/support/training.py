@@ -22,8 +22,14 @@ from tests.support.tiny_models import load_reference, write_tiny_model
 
 ROOT = Path(__file__).parents[2]
 DEADLINE_SECONDS = 200
+# Tasks come in order, four to a step. A file named hold lists those that may not finish yet.
 REWARD = """
-def share_of_a(completion, row):
+import asyncio, pathlib
+
+async def share_of_a(completion, row):
+    hold = pathlib.Path(__file__).with_name("hold")
+    while row["question"] in hold.read_text().split(","):
+        await asyncio.sleep(0.02)
     return completion.count("a") / 8
 """
 
@@ -45,14 +51,17 @@ def write_config(folder, model, **settings):
     """A config that rewards the letter a. Mappings in `settings` are merged into its sections."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": f"Task {n}"}) + "\n" for n in range(48)))
+    (folder / "hold").write_text("")
     (folder / "reward.py").write_text(REWARD)
     config = {
         "model": str(model),
         "output_dir": str(folder / "run"),
         "steps": 4,
         "precision": "fp32",
-        "environments": [{"name": "letters", "train": "tasks.jsonl", "reward": "reward.py:share_of_a"}],
-        "rollout": {"prompts_per_step": 4, "group_size": 4, "max_tokens": 8},
+        "environments": [
+            {"name": "letters", "train": "tasks.jsonl", "reward": "reward.py:share_of_a", "shuffle": False}
+        ],
+        "rollout": {"prompts_per_step": 4, "group_size": 4, "max_tokens": 8, "grader_seconds": 300},
         "optimizer": {"lr": 1e-2},
         "checkpoint": {"every": 0},
         "wandb": {"mode": "disabled"},
@@ -61,6 +70,24 @@ def write_config(folder, model, **settings):
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
+
+
+def hold(config_path, *tasks):
+    """From now on exactly these tasks cannot finish."""
+    config_path.with_name("hold.new").write_text(",".join(f"Task {task}" for task in tasks))
+    config_path.with_name("hold.new").replace(config_path.with_name("hold"))
+
+
+def assert_same_run(run, other):
+    """The same weights to the bit, and each step's record once."""
+    torch.testing.assert_close(exported_weights(run), exported_weights(other), atol=0, rtol=0)
+    compared = ("step", "mean_reward", "lm loss", "rl/kl_term", "grad-norm", "tokens/generated")
+    records = [[[row.get(name) for name in compared] for row in read_metrics(folder)] for folder in (run, other)]
+    assert records[0] == records[1]
+    rollouts = [
+        {path.name: path.read_text() for path in (folder / "rollouts").glob("step*")} for folder in (run, other)
+    ]
+    assert rollouts[0] == rollouts[1]
 
 
 def train_here(config_path, *overrides):

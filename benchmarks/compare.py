@@ -1,0 +1,104 @@
+"""Measures us and our peers in one run, and prints the ratios. Run it on an otherwise idle machine."""
+
+import argparse
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+from benchmarks import rollout_rate
+from benchmarks.whole_step import time_ours, time_trl
+from benchmarks.workloads import Workload, gsm8k_problems, load_workload, random_problems
+from inference_server.hardware import choose_device, choose_dtype
+from inference_server.processes import limit_spinning
+
+PARTS = ("short", "long", "rollout", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random-model", action="store_true", help="random weights of Qwen3-1.7B's shape; no network")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
+    parser.add_argument("--gsm8k", type=Path, help="its training file as JSON Lines; by default from the hub")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--peer-url", help="a running server with the same model, such as llama-server, to compare")
+    args = parser.parse_args()
+
+    device = choose_device("auto")
+    precision = "bf16" if choose_dtype(args.precision, device) == torch.bfloat16 else "fp32"
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+    with tempfile.TemporaryDirectory() as scratch:
+        model = _write_random_model(Path(scratch)) if args.random_model else args.model
+        problems = random_problems() if args.random_model else gsm8k_problems(args.gsm8k)
+        _say(f"{model} in {precision} on {hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+        for part in args.parts:
+            workload = load_workload("long" if part == "long" else "short", model, precision, problems)
+            if part == "rollout":
+                compare_rollouts(workload, args.peer_url)
+            elif part == "scaling":
+                measure_scaling(workload)
+            else:
+                # The micro-batches at which TRL is fastest on a CPU; a GPU takes larger ones.
+                compare_steps(
+                    part, workload, args.steps, {"short": 4, "long": 2}[part] * (4 if device.type == "cuda" else 1)
+                )
+
+
+def compare_steps(name: str, workload: Workload, steps: int, trl_micro_batch: int) -> None:
+    _say(f"\nWhole step, {name} workload")
+    _say(f"  ours  {(ours := time_ours(workload, steps))}")
+    _say(f"        hand-off {ours.step['time/refit'] / ours.step['time/step']:.1%} of the step")
+    _say(f"  TRL   {(trl := time_trl(workload, steps, trl_micro_batch))}")
+    _say(f"  ours / TRL = {ours.rate / trl.rate:.2f}")
+
+
+def compare_rollouts(workload: Workload, peer_url: str | None) -> None:
+    _say("\nRollout with log-probabilities, short workload")
+    _say(f"  over HTTP      {(served := rollout_rate.rate_over_http(workload)):.0f} tokens/s")
+    for name, measure in (("engine alone", rollout_rate.rate_of_engine), ("matmul limit", rollout_rate.matmul_limit)):
+        with ProcessPoolExecutor(1, get_context("spawn"), limit_spinning) as fresh_process:
+            rate = fresh_process.submit(measure, workload).result()
+        _say(f"  {name}   {rate:.0f} tokens/s; HTTP reaches {served / rate:.0%} of it")
+    if peer_url:
+        rate = rollout_rate.rate_of_server(workload, peer_url, n=1)
+        _say(f"  peer server    {rate:.0f} tokens/s; ours / peer = {served / rate:.2f}")
+
+
+def measure_scaling(workload: Workload) -> None:
+    """From a base with short replies, so that ten times their length is still what the model writes unprompted."""
+    base = replace(workload, max_tokens=24)
+    _say(f"\nScaling\n  8 prompts, 24 tokens    {(small := time_ours(base, 1))}")
+    larger = {
+        "80 prompts, 24 tokens": replace(base, prompts_per_step=80),
+        "8 prompts, 240 tokens": replace(base, max_tokens=240),
+    }
+    for name, variant in larger.items():
+        _say(f"  {name}   {(large := time_ours(variant, 1))}")
+        ratios = {
+            "tokens": large.step["tokens/generated"] / small.step["tokens/generated"],
+            "time": large.step["time/step"] / small.step["time/step"],
+            "trainer's memory": large.trainer_peak_gib / small.trainer_peak_gib,
+            "all memory": large.peak_gib / small.peak_gib,
+        }
+        _say("      " + ", ".join(f"{what} x {ratio:.2f}" for what, ratio in ratios.items()))
+
+
+def _write_random_model(folder: Path) -> str:
+    from tests.support.tiny_models import write_tiny_model
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151936}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    return str(write_tiny_model(folder, "qwen3", initializer_range=0.02, **sizes, **heads))
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Generated tokens per second: over HTTP, from the engine alone, and as the matrix products alone would allow."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import openai
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+from benchmarks.workloads import GROUP_SIZE, Prompt, Workload
+from inference_server import SamplingParams
+from inference_server.config import EngineConfig, InferenceConfig
+from inference_server.engine.engine import Engine
+from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory
+from inference_server.model.architecture import Architecture
+from inference_server.model.files import resolve_model
+from inference_server.processes import Supervisor
+from inference_server.service import InferenceService
+from inference_server.transport.protocol import Submit, Welcome
+
+_ROUNDS = 2
+
+
+def rate_over_http(workload: Workload) -> float:
+    with Supervisor() as supervisor:
+        folder = resolve_model(workload.model)
+        service = InferenceService(supervisor, workload.model, folder, "auto", workload.precision, InferenceConfig())
+        service.wait_until_ready()
+        return rate_of_server(workload, service.url, GROUP_SIZE)
+
+
+def rate_of_server(workload: Workload, url: str, n: int) -> float:
+    """With log-probabilities. A server without `n` gets one request for each sample."""
+
+    async def generate(prompts: list[Prompt]) -> int:
+        async with openai.AsyncOpenAI(base_url=url, api_key="none", timeout=3600, max_retries=0) as client:
+            ask = partial(client.chat.completions.create, model=workload.model, max_tokens=workload.max_tokens)
+            asked = [
+                ask(messages=p, n=n, temperature=1, logprobs=True, seed=i)
+                for i, p in enumerate(prompts * (GROUP_SIZE // n))
+            ]
+            return sum(
+                len(choice.logprobs.content) for reply in await asyncio.gather(*asked) for choice in reply.choices
+            )
+
+    return _best_rate(workload, lambda prompts: asyncio.run(generate(prompts)))
+
+
+@torch.inference_mode()
+def rate_of_engine(workload: Workload) -> float:
+    keep_freed_memory()
+    folder = resolve_model(workload.model)
+    engine, tokenizer = (
+        Engine.load(folder, "auto", workload.precision, EngineConfig()),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    engine.vocabulary = Welcome([], [GenerationConfig.from_pretrained(folder).eos_token_id])
+
+    def generate(prompts: list[Prompt]) -> int:
+        before = engine.stats().generated_tokens
+        for index, prompt in enumerate(prompts):
+            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+            engine.submit(Submit(index, ids, SamplingParams(max_tokens=workload.max_tokens, seed=index), GROUP_SIZE))
+        while engine.has_work:
+            engine.step()
+        return engine.stats().generated_tokens - before
+
+    return _best_rate(workload, generate)
+
+
+def matmul_limit(workload: Workload) -> float:
+    """One decode step's products at full batch, on oneDNN's prepacked weights or on cuBLAS, and nothing else."""
+    shape, device = Architecture.read(resolve_model(workload.model)), choose_device("auto")
+    batch, dtype = workload.prompts_per_step * GROUP_SIZE, choose_dtype(workload.precision, device)
+    hidden, query = shape.hidden_size, shape.heads * shape.head_dim
+    qkv = query + 2 * shape.kv_heads * shape.head_dim
+    layer = [(qkv, hidden), (hidden, query), (2 * shape.ffn_size, hidden), (hidden, shape.ffn_size)]
+    products = []
+    for outputs, inputs in [*layer * shape.layers, (shape.vocab_size, hidden)]:
+        x, weight = (torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (batch, outputs))
+        if device.type == "cpu":
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, batch)
+            products.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
+        else:
+            products.append(partial(torch.nn.functional.linear, x, weight))
+    seconds = []
+    for _ in range(21):
+        started = time.perf_counter()
+        [product() for product in products][-1].view(-1)[0].item()  # waits for a GPU
+        seconds.append(time.perf_counter() - started)
+    return batch / statistics.median(seconds)
+
+
+def _best_rate(workload: Workload, generate: Callable[[list[Prompt]], int]) -> float:
+    rates, size = [], workload.prompts_per_step
+    for first in range(0, _ROUNDS * size, size):
+        started = time.perf_counter()
+        rates.append(generate(workload.prompts[first : first + size]) / (time.perf_counter() - started))
+    return max(rates)

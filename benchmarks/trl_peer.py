@@ -1,0 +1,64 @@
+"""TRL's GRPOTrainer on a workload, without gradient checkpointing. Writes metrics.jsonl beside the job's file."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.workloads import GROUP_SIZE, Workload, checksum_reward
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self, log: Path) -> None:
+        self._log = log
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.perf_counter()
+
+    def grade(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self._rollout_seconds, self._tokens = time.perf_counter() - self._began, sum(map(len, completion_ids))
+        return [checksum_reward(messages[-1]["content"]) for messages in completions]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - self._began
+        times = {"rollout": self._rollout_seconds, "update": seconds - self._rollout_seconds, "step": seconds}
+        row = {"tokens/generated": self._tokens} | {f"time/{name}": value for name, value in times.items()}
+        with self._log.open("a") as log:
+            print(json.dumps(row), file=log)
+
+
+def main(job_file: Path) -> None:
+    job = json.loads(job_file.read_text())
+    workload, stopwatch = Workload(**job["workload"]), Stopwatch(job_file.with_name("metrics.jsonl"))
+    bf16 = workload.precision == "bf16"
+    settings = GRPOConfig(
+        output_dir=str(job_file.with_name("trl")),
+        max_steps=job["steps"],
+        num_generations=GROUP_SIZE,
+        max_completion_length=workload.max_tokens,
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // job["micro_batch"],
+        gradient_checkpointing=False,
+        shuffle_dataset=False,
+        learning_rate=1e-6,
+        beta=0.0,
+        bf16=bf16,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to=[],
+    )
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.bfloat16 if bf16 else torch.float32)
+    prompts = Dataset.from_dict({"prompt": workload.prompts})
+    GRPOTrainer(model, stopwatch.grade, settings, prompts, callbacks=[stopwatch]).train()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

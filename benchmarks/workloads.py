@@ -1,0 +1,47 @@
+"""The benchmark's prompts and reward: 8 prompts a step, 8 samples each, temperature 1."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+Prompt = list[dict[str, str]]
+GROUP_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    precision: str
+    prompts: list[Prompt]
+    max_tokens: int
+    prompts_per_step: int = 8
+
+
+def load_workload(name: str, model: str, precision: str, problems: list[dict[str, str]]) -> Workload:
+    """`short` is the bare question. `long` has four worked examples before it, and half as long a reply."""
+    examples = "\n\n".join(f"{problem['question']}\n{problem['answer']}" for problem in problems[-4:])
+    preamble = [{"role": "system", "content": examples}] * (name == "long")
+    prompts = [[*preamble, {"role": "user", "content": problem["question"]}] for problem in problems[:256]]
+    return Workload(model, precision, prompts, max_tokens={"short": 128, "long": 64}[name])
+
+
+def gsm8k_problems(path: Path | None) -> list[dict[str, str]]:
+    if path:
+        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    import datasets
+
+    return list(datasets.load_dataset("openai/gsm8k", "main", split="train"))
+
+
+def random_problems() -> list[dict[str, str]]:
+    """About as many tokens as GSM8K's, under a tokenizer with one token for each byte."""
+    rng = random.Random(0)
+    texts = ("".join(rng.choices("abcdefgh ", k=rng.randint(50, 110))) for _ in range(520))
+    return [{"question": question, "answer": answer} for question, answer in zip(texts, texts, strict=True)]
+
+
+def checksum_reward(completion: str, row: object = None) -> float:
+    """Differs between samples, so that no trainer can skip a group for having no advantage."""
+    return zlib.crc32(completion.encode()) / 2**32
