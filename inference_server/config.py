@@ -15,7 +15,9 @@ class EngineConfig(BaseModel):
 
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in one KV block.")
     num_blocks: int | None = Field(None, ge=2, description="KV blocks. By default as many as `memory_share` holds.")
-    memory_share: float = Field(0.25, gt=0, lt=1, description="Share of the device's free memory for the KV cache.")
+    memory_share: float = Field(
+        0.25, gt=0, lt=1, description="The KV cache's share of the GPU's free memory, or of RAM."
+    )
     batch_tokens: int | None = Field(None, ge=1, description="Most tokens in one step: 512 on CPU, 8192 on a GPU.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus reply. By default the model's own.")
     cuda_graphs: bool | None = Field(None, description="Replay decode steps as CUDA graphs. On by default on a GPU.")

@@ -27,7 +27,7 @@ _UNIX_SOCKET_PATH_LIMIT = 100
 
 
 class ChildFailed(RuntimeError):
-    """A child process ended or stalled without being told to."""
+    """A child ended or stalled without being told to. A child raises it to be reported with no traceback."""
 
 
 @dataclass
@@ -194,6 +194,8 @@ def _run_child() -> None:
         module, name = entry.split(":")
         function: Callable[[Any], None] = getattr(importlib.import_module(module), name)
         function(TypeAdapter(next(iter(get_type_hints(function).values()))).validate_json(launch))
+    except ChildFailed as explanation:
+        _exit_with_report(folder, str(explanation))
     except BaseException:
         _exit_with_report(folder, traceback.format_exc())
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="such as eval.prompts=32 eval.samples=16")
-    parser.add_argument("--model", help="a model in place of the config's; with --url, its name on that server")
+    parser.add_argument("--model", help="a model, a checkpoint or a run's folder; with --url, the name on that server")
     parser.add_argument("--url", help="an OpenAI-style server, ending in /v1; its key is read from MEGATRON_RL_API_KEY")
     parser.add_argument("--greedy", action="store_true", help="one greedy reply per task, not a group as in training")
     parser.add_argument("--pass-reward", type=float, default=1.0, help="the least reward that passes (default: 1)")
@@ -94,10 +94,16 @@ def _on_model(collector: Collector, config: Config, model: str) -> list[Group]:
     from inference_server.model.files import resolve_model
     from inference_server.processes import Supervisor
     from inference_server.service import InferenceService
+    from megatron_rl.run.checkpoints import find_checkpoint
 
-    folder = resolve_model(model)
-    Architecture.read(folder)
     with Supervisor() as supervisor:
+        if find_checkpoint(Path(model)):
+            from megatron_rl.run.export import export_checkpoint
+
+            export_checkpoint(Path(model), folder := supervisor.folder / "model")
+        else:
+            folder = resolve_model(str(exported) if (exported := Path(model) / "hf").is_dir() else model)
+        Architecture.read(folder)
         # A run with this config may be using its port.
         inference = config.inference.model_copy(update={"port": 0, "zmq_port": None})
         service = InferenceService(supervisor, model, folder, config.device, config.precision, inference)

@@ -46,7 +46,18 @@ def read_yaml(path: Path) -> tuple[Any, dict[Location, int]]:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")  # what older Windows editors save
+    if "\xa0" in text and not _keys_are_clean(text):
+        # Text copied from a web page is laid out with no-break spaces, which YAML takes for letters.
+        text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,{-])\xa0|[ \xa0]+(?=#|$)", lambda spaces: " " * len(spaces[0]), text)
     return parse_yaml(text, str(path))
+
+
+def _keys_are_clean(text: str) -> bool:
+    try:
+        keys = parse_yaml(text, "")[1]
+    except ValueError:
+        return False
+    return bool(keys) and not any("\xa0" in str(key[-1]) for key in keys)
 
 
 def parse_yaml(text: str, source: str) -> tuple[Any, dict[Location, int]]:

@@ -1,18 +1,21 @@
 """The process in which environments and graders run, and what it says to the trainer. It imports no torch."""
 
 import asyncio
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 import zmq.asyncio
 
-from inference_server.processes import WATCHDOG
+from inference_server.processes import WATCHDOG, ChildFailed
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.codec import Codec
 from megatron_rl.algorithm.advantages import has_spread
 from megatron_rl.config import Config
 from rollout.collector import Collector
 from rollout.concurrency import all_or_cancel
+from rollout.endpoint import EndpointError
+from rollout.health import TooManyUnscored
 from rollout.trajectory import Group
 
 # Refills take their tasks from far along the same endless order, so no step's tasks depend on another's rewards.
@@ -59,7 +62,13 @@ CODEC: Codec[Any] = Codec(Loaded | Refused | Connect | Collect | Batch)
 
 
 def main(launch: WorkerLaunch) -> None:
-    asyncio.run(_work(launch))
+    logging.basicConfig(format="warning: %(message)s")
+    try:
+        asyncio.run(_work(launch))
+    except ExceptionGroup as errors:
+        if isinstance(first := errors.exceptions[0], EndpointError | TooManyUnscored):
+            raise ChildFailed(str(first)) from first
+        raise
 
 
 async def _work(launch: WorkerLaunch) -> None:

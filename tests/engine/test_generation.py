@@ -94,6 +94,17 @@ def test_fault_5_cached_prefixes_do_not_outlive_their_weights(tiny_model):
     assert (sample.token_ids, sample.log_probs) == (expected.token_ids, expected.log_probs)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_fault_31_a_reply_keeps_its_token_budget_across_new_weights(tiny_model, recompute):
+    engine = load_engine(tiny_model())
+    engine.submit(Submit(0, [1, 2, 3], SamplingParams(max_tokens=8, seed=0)))
+    for _ in range(5):
+        assert engine.step() == []
+    engine.weights_changed(1, recompute)
+    [sample] = drain(engine)[0]
+    assert (len(sample.token_ids), sample.weight_versions) == (8, [(0, 0), (5, 1)])
+
+
 def test_a_shared_prefix_is_computed_once_within_one_step(tiny_model):
     engine = load_engine(tiny_model())
     for request_id in range(3):

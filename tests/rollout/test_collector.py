@@ -9,6 +9,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_rl.algorithm.advantages import group_advantages
+from megatron_rl.config.schema import GrpoConfig
 from rollout import endpoint
 from rollout.endpoint import EndpointError, EndpointUnavailable
 from rollout.health import TooManyUnscored
@@ -94,6 +96,7 @@ async def test_fault_26_one_prompt_in_two_environments_makes_two_groups(server, 
     async with connected(ROWS | {"name": "a"}, {"name": "b", "train": "other.jsonl"}) as collector:
         groups = await asyncio.gather(collector.group(0), collector.group(1))
     assert {it.env: [episode.reward for episode in it.trajectories] for it in groups} == {"a": [0, 0], "b": [1, 1]}
+    assert [group_advantages(group, GrpoConfig(), max_tokens=8) for group in groups] == [[0, 0], [0, 0]]
 
 
 async def test_evaluation_is_greedy_and_skips_environments_with_nothing_held_out(server, connected):

@@ -72,6 +72,12 @@ def test_values_mean_what_people_mean(written):
     assert load_config(written(dump_config(config))) == config
 
 
+def test_no_break_spaces_lay_a_file_out_but_stay_within_text(written):
+    assert load_config(written(BASE.replace(" ", "\xa0"))) == load_config(written(BASE))
+    config = load_config(written(BASE + "    system_prompt: Note:\xa0be brief\n"))
+    assert config.environments[0].system_prompt == "Note:\xa0be brief"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_windows_encodings_read_the_same(written, encoding):
     text = BASE + "    system_prompt: Grüße\n"
