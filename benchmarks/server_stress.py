@@ -26,6 +26,7 @@ import transformers
 
 from inference_server.config import InferenceConfig
 from inference_server.engine.handoff import WeightSender
+from inference_server.engine.orders import Commit
 from inference_server.model.architecture import Architecture
 from inference_server.processes import Supervisor
 from inference_server.service import InferenceService
@@ -64,7 +65,7 @@ class Stress:
             return await response.json()
 
     async def watch(self):
-        processes = [psutil.Process(child.pid) for child in (self.service.server, self.service.engine)]
+        processes = [psutil.Process(child.pid) for child in (self.service.server, *self.service.engines.processes)]
         while time.monotonic() < self.deadline:
             self.samples.append((await self.health(), *(process.memory_info().rss / 2**20 for process in processes)))
             await asyncio.sleep(1)
@@ -78,7 +79,7 @@ class Stress:
             weights = self.models[version % 2].state_dict()
             # Recomputing keys and values makes each token a function of one version, which can be checked.
             named = [(name, weights[name]) for name in names]
-            await asyncio.to_thread(sender.send, self.service.engine.pid, named, version, recompute=True)
+            await asyncio.to_thread(sender.send, named, Commit(version, recompute=True))
 
     async def client(self, seed):
         draws = random.Random(seed)
@@ -201,7 +202,7 @@ def main():
         folders = [write_tiny_model(supervisor.folder / f"model{seed}", seed=seed) for seed in (0, 1)]
         config = InferenceConfig(num_blocks=BLOCKS, max_requests=args.requests)
         service = InferenceService(supervisor, "tiny", folders[0], "cpu", "fp32", config, with_trainer=True)
-        sender = WeightSender(service.launch, torch.float32, torch.device("cpu"), supervisor.check)
+        sender = WeightSender(service.engines, torch.float32, torch.device("cpu"))
         service.wait_until_ready()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folders[0])
         stress = Stress(service, [load_reference(folder) for folder in folders], tokenizer, args.minutes * 60)

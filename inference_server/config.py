@@ -2,9 +2,9 @@
 
 import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bf16", "fp32"]
@@ -20,11 +20,19 @@ class EngineConfig(BaseModel):
     )
     batch_tokens: int | None = Field(None, ge=1, description="Most tokens in one step: 512 on CPU, 8192 on a GPU.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus reply. By default the model's own.")
-    cuda_graphs: bool | None = Field(None, description="Replay decode steps as CUDA graphs. On by default on a GPU.")
-    tensor: Literal[1] = Field(1, description="Tensor-parallel size of an engine.")
+    cuda_graphs: bool | None = Field(
+        None, description="Replay decode steps as CUDA graphs. On for dense models on a GPU."
+    )
 
 
 class InferenceConfig(EngineConfig):
+    tensor: int = Field(1, ge=1, le=64, description="Processes, each with a GPU of its own, that split one engine.")
+    replicas: int | None = Field(
+        None, ge=1, le=64, description="Engines on each host: 1, or as many as `devices` or the trainer's GPUs hold."
+    )
+    devices: tuple[NonNegativeInt, ...] | None = Field(
+        None, min_length=1, description="Each host's GPUs for engines, such as 6,7. By default from 0 on."
+    )
     host: str = Field("127.0.0.1", description="Address to listen on. Any but loopback needs MEGATRON_RL_API_KEY.")
     port: int = Field(0, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
     zmq_port: int | None = Field(
@@ -50,6 +58,21 @@ class InferenceConfig(EngineConfig):
     )
     max_body_bytes: int = Field(32 << 20, ge=1024, description="Largest request body.")
     drain_seconds: float = Field(30, ge=0, description="How long `serve` lets open requests finish after SIGTERM.")
+
+    @property
+    def replica_count(self) -> int:
+        return self.replicas or max(len(self.devices or ()) // self.tensor, 1)
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _split_devices(cls, value: Any) -> Any:
+        return str(value).split(",") if isinstance(value, str | int) else value
+
+    @model_validator(mode="after")
+    def _a_device_for_each_process(self) -> Self:
+        if self.devices and len(set(self.devices)) != self.replica_count * self.tensor:
+            raise ValueError(f"devices must name replicas x tensor = {self.replica_count * self.tensor} different GPUs")
+        return self
 
     @field_validator("chat_template")
     @classmethod

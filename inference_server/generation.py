@@ -32,6 +32,7 @@ class SamplingParams:
     top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
     prompt_log_probs: bool = False
     return_kept_ids: bool = False  # needs top_k from 1 to MAX_KEPT_IDS
+    return_routing: bool = False  # gives nothing for a dense model
 
 
 @dataclass(kw_only=True, config=ConfigDict(extra="forbid"))
@@ -47,6 +48,8 @@ class Generation:
     weight_versions: list[tuple[int, int]] = field(default_factory=list)
     top_log_probs: list[Alternatives] = field(default_factory=list)  # raw, likeliest first, where asked for
     kept_ids: list[list[int]] = field(default_factory=list)  # where asked for
+    # The last piece's, where asked for: uint8 [all tokens but the last, layers, active experts], the prompt included.
+    routing: bytes = b""
     # The first piece carries these three. The prompt's lists start at its second token.
     cached_tokens: int = 0
     prompt_log_probs: list[float] = field(default_factory=list)
@@ -60,6 +63,7 @@ class Generation:
         self.weight_versions += piece.weight_versions
         self.top_log_probs += piece.top_log_probs
         self.kept_ids += piece.kept_ids
+        self.routing += piece.routing
 
 
 class InferenceError(RuntimeError):

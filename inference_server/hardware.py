@@ -10,12 +10,19 @@ import torch
 from inference_server.config import Device, Precision
 
 
-def choose_device(device: Device) -> torch.device:
+def choose_device(device: Device, gpu: int = 0) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device: cuda was asked for, but torch {torch.__version__} finds no GPU")
     if device == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if gpu >= torch.cuda.device_count():
+        raise ValueError(f"the layout needs GPU {gpu}, and this host has {torch.cuda.device_count()}")
+    return torch.device("cuda", gpu)
+
+
+def share_cores(processes: int) -> None:
+    if processes > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -7,6 +7,15 @@ from inference_server.config import Device, InferenceConfig, Precision
 
 
 @dataclass(frozen=True)
+class Hub:
+    """Where the coordinator takes the engines of other hosts, which must hold this run's key."""
+
+    host: str
+    port: int
+    key: str
+
+
+@dataclass(frozen=True)
 class Launch:
     model: str  # as the user named it
     model_folder: Path
@@ -14,8 +23,9 @@ class Launch:
     precision: Precision
     config: InferenceConfig
     socket_folder: Path  # private to this user, and removed at exit
-    listener_fd: int  # the bound TCP socket, which the server inherits
+    listener_fd: int | None  # the bound TCP socket, which the server inherits; None on a host with engines only
     bucket_fd: int | None  # shared memory for weights, which the engine inherits; None without a trainer
+    hub: Hub | None = None
 
     @property
     def in_training(self) -> bool:
@@ -41,6 +51,14 @@ class Launch:
     def weights_address(self) -> str:
         """The trainer's socket for hand-offs. Weights never pass the coordinator."""
         return f"ipc://{self.socket_folder}/weights"
+
+
+@dataclass(frozen=True)
+class EngineLaunch:
+    service: Launch
+    gpu: int
+    rank: int  # within its engine
+    rendezvous: Path
 
 
 def host_and_port(host: str, port: int) -> str:

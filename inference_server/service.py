@@ -3,22 +3,18 @@
 import http.client
 import ipaddress
 import json
-import os
 import socket
-import tempfile
 import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-import zmq
-
 from inference_server.config import Device, InferenceConfig, Precision
-from inference_server.launch import Launch, host_and_port
-from inference_server.processes import Child, Supervisor
+from inference_server.launch import Hub, Launch, host_and_port
+from inference_server.processes import Supervisor
+from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment
-from inference_server.transport.protocol import CODEC, EngineFailed
 
 
 class InferenceService:
@@ -31,6 +27,7 @@ class InferenceService:
         precision: Precision,
         config: InferenceConfig,
         with_trainer: bool = False,
+        hub: Hub | None = None,
     ) -> None:
         check_server_config(config)
         self._supervisor = supervisor
@@ -39,19 +36,17 @@ class InferenceService:
         with _listen(config.host, config.port) as listener:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
             self.url = f"http://{host_and_port(host, listener.getsockname()[1])}/v1"
-            bucket_fd = _anonymous_memory() if with_trainer else None
+            bucket_fd = anonymous_memory() if with_trainer else None
             self.launch = Launch(
-                model, model_folder, device, precision, config, supervisor.folder, listener.fileno(), bucket_fd
+                model, model_folder, device, precision, config, supervisor.folder, listener.fileno(), bucket_fd, hub
             )
-            self.engine = self.start_engine()
+            self.engines = self.start_engines()
             self.server = supervisor.spawn(
                 "server", "inference_server.http.process:main", self.launch, [listener.fileno()]
             )
 
-    def start_engine(self) -> Child:
-        inherited = [] if self.launch.bucket_fd is None else [self.launch.bucket_fd]
-        entry = "inference_server.engine.process:main"
-        return self._supervisor.spawn("engine", entry, self.launch, inherited, self._tell_coordinator)
+    def start_engines(self) -> Replicas:
+        return Replicas(self._supervisor, self.launch)
 
     def health(self) -> dict[str, Any] | None:
         """What /health says, or None where the server does not answer within a second."""
@@ -66,17 +61,15 @@ class InferenceService:
         except (OSError, http.client.HTTPException):
             return None
 
-    def wait_until_ready(self) -> None:
+    def is_ready(self, hosts: int = 1) -> bool:
+        health = self.health() or {}
+        return health.get("status") == "ready" and len(health["engines"]) >= hosts * self.launch.config.replica_count
+
+    def wait_until_ready(self, hosts: int = 1) -> None:
         # A child that cannot start exits, which `check` reports.
-        while (self.health() or {}).get("status") != "ready":
+        while not self.is_ready(hosts):
             self._supervisor.check()
             time.sleep(0.05)
-
-    def _tell_coordinator(self, engine: Child, cause: str) -> None:
-        with zmq.Context() as context, context.socket(zmq.DEALER) as messenger:
-            messenger.linger = 500
-            messenger.connect(self.launch.engine_address)
-            messenger.send(CODEC.encode(EngineFailed(engine.pid, cause)))
 
 
 def check_server_config(config: InferenceConfig) -> None:
@@ -103,11 +96,3 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         raise ValueError(f"cannot listen on {host} port {port}: {error.strerror}") from error
-
-
-def _anonymous_memory() -> int:
-    """Memory without a name, which the system frees with its last user: no exit can leave it behind."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("weights")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

@@ -39,6 +39,8 @@ class Learner:
         self.policy = Policy(load_model(), config)
         # Always from the model's own files, so that a resume cannot move it.
         self._reference = load_model().eval() if config.grpo.kl_beta else None
+        if self._reference:
+            self._reference.replays_routing = False
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return gather_weights(self.policy.model)
@@ -64,7 +66,7 @@ class Learner:
         # The first mini-batch meets the old weights in its own training pass. Only later ones need a pass now.
         later = everything[len(packed[0]) :]
         run_batches(self.policy.model, later, terms.record_old, check, forward_only=True)
-        norms = []
+        norms: list[float] = []
         self.policy.move_moments(self.device)
         for batches in packed * grpo.iterations:
             self.policy.compute_gradients(batches, terms.loss if norms else terms.first_loss, check)
@@ -99,13 +101,14 @@ class Learner:
         if not units:
             return []
         budget = self._config.trainer.micro_batch_tokens or (8192 if self.device.type == "cuda" else 1280)
-        multiple_of = parallel.tensor if parallel.sequence else 1
+        multiple_of = parallel.tensor if self.policy.model.config.sequence_parallel else 1
         batches = [pack(turns, multiple_of) for turns in split_turns(units, budget, at_least=parallel.data)]
         shares: list[list[PackedBatch]] = [[] for _ in range(parallel.data)]
         for batch in sorted(batches, key=lambda batch: -len(batch.token_ids)):
             min(shares, key=lambda share: sum(len(other.token_ids) for other in share)).append(batch)
-        # A rank with nothing to train still has to join the gradient reduction.
-        return [batch.to(self.device) for batch in shares[data_parallel_rank()] or [pack([], multiple_of)]]
+        # A rank with nothing to train still has to join the gradient reduction, and to lend its experts to each pass.
+        own, passes = shares[data_parallel_rank()], max(map(len, shares)) if parallel.expert > 1 else 1
+        return [batch.to(self.device) for batch in own + [pack([], multiple_of)] * (passes - len(own))]
 
 
 class _Terms:

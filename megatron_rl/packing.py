@@ -4,6 +4,7 @@ Sorted by their ids, sequences are the leaves of their tree in depth-first order
 it does not share with the one before. In that order every subtree is one run of tokens.
 """
 
+import base64
 import itertools
 import math
 from dataclasses import dataclass, fields, replace
@@ -32,6 +33,7 @@ class PackedBatch:
     token_ids: torch.Tensor
     positions: torch.Tensor
     subtree_ends: torch.Tensor
+    routing: torch.Tensor  # uint8 [nodes, layers x active experts]; empty unless every turn has recorded it
     # One entry per distribution that was sampled from: a node's logits under one sampling setting.
     nodes: torch.Tensor
     temperatures: torch.Tensor
@@ -61,7 +63,7 @@ def split_turns(units: list[list[TrainedTurn]], budget: int, at_least: int = 1) 
     # best[end] is the least (tokens, micro-batches, sum of squared sizes) for units[:end], and where its last starts.
     best = [((0, 0, 0), 0)]
     for end in range(1, len(units) + 1):
-        options = []
+        options: list[tuple[tuple[int, int, int], int]] = []
         for start in reversed(range(end)):
             size = added[starts[end]] - added[starts[start]] + shared[starts[start]]
             if size > budget and options:
@@ -88,12 +90,17 @@ def pack(turns: list[TrainedTurn], multiple_of: int = 1) -> PackedBatch:
     path: list[int] = []  # the nodes of the sequence at hand
     distributions: dict[tuple[int, float, tuple[int, ...]], int] = {}
     terms: list[tuple[int, int, int]] = []
+    routing: list[np.ndarray] = []
     for trained, sequence, shared in zip(turns, sequences, _shared_with_previous(sequences), strict=True):
         path[shared:] = range(len(token_ids), len(token_ids) + len(sequence) - shared)
         token_ids += sequence[shared:]
         positions += range(shared, len(sequence))
         subtree_ends[path] = len(token_ids)
         turn = trained.turn
+        if turn.expert_routing:
+            routing.append(
+                np.frombuffer(base64.b64decode(turn.expert_routing), np.uint8).reshape(len(sequence), -1)[shared:]
+            )
         for index, target in enumerate(turn.generation_token_ids):
             # A greedy token records the model's raw log-probability.
             kept = tuple(turn.generation_kept_ids[index]) if turn.generation_kept_ids and turn.temperature else ()
@@ -106,11 +113,13 @@ def pack(turns: list[TrainedTurn], multiple_of: int = 1) -> PackedBatch:
     kept_ids = np.full((len(distributions), max((len(key[2]) for key in distributions), default=0)), -1)
     for row, (_, _, kept) in enumerate(distributions):
         kept_ids[row, : len(kept)] = kept
+    routed = np.concatenate(routing) if routing and len(routing) == len(turns) else np.zeros((1, 0), np.uint8)
     term_columns = torch.tensor(sorted(terms), dtype=torch.int64).reshape(-1, 3).T.contiguous()
     return PackedBatch(
         token_ids=torch.tensor(token_ids + [0] * padding),
         positions=torch.tensor(positions + [0] * padding),
         subtree_ends=torch.tensor(subtree_ends[: real + padding]),
+        routing=torch.from_numpy(np.pad(routed, [(0, padding), (0, 0)], mode="edge")),
         nodes=torch.tensor([key[0] for key in distributions], dtype=torch.int64),
         temperatures=torch.tensor([key[1] for key in distributions], dtype=torch.float32),
         kept_ids=torch.from_numpy(kept_ids),

@@ -119,7 +119,8 @@ class Endpoint:
         kept = holder.pop("generation_kept_ids") if sampling.top_k else None
         if len(generated) != len(log_probs):
             raise ValueError(f"{len(generated)} token ids with {len(log_probs)} log-probabilities")
-        turn = Turn(prompt, generated, log_probs, choice["finish_reason"], sampling.temperature, versions, kept)
+        reason, routing = choice["finish_reason"], holder.pop("expert_routing", None)
+        turn = Turn(prompt, generated, log_probs, reason, sampling.temperature, versions, kept, routing)
         if "message" not in choice:
             return Reply({"role": "assistant", "content": choice["text"]}, turn)
         extras = {key: holder[key] for key in ("reasoning_content", "tool_calls") if holder.get(key)}

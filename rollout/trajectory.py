@@ -20,6 +20,8 @@ class Turn:
     weight_versions: list[tuple[int, int]] = field(default_factory=list)
     # Under top-k or top-p, the ids that each token was drawn from.
     generation_kept_ids: list[list[int]] | None = None
+    # In a mixture of experts, where each token but the last went: base64 of uint8 [tokens, layers, active experts].
+    expert_routing: str | None = None
 
 
 @dataclass(frozen=True)

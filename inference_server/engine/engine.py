@@ -28,10 +28,20 @@ from inference_server.hardware import choose_device, choose_dtype
 from inference_server.kernels import choose_kernels
 from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
+from inference_server.model.team import Team
 from inference_server.model.weight_files import WeightFiles
 from inference_server.transport.protocol import EngineStats, Failure, Output, Submit, Welcome
 
 _LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
+
+
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype, team: Team | None = None) -> Decoder:
+    architecture = Architecture.read(folder)
+    model = Decoder(architecture, choose_kernels(device, dtype), dtype, device, team)
+    files = WeightFiles(folder, architecture)
+    for name in architecture.weight_shapes():
+        model.write_weight(name, files[name])
+    return model
 
 
 class Engine:
@@ -41,8 +51,8 @@ class Engine:
         self.model = model
         self.vocabulary = Welcome(token_bytes=[], end_token_ids=[])
         self.weight_version = 0
-        self._runner = Runner(model, config)
-        self.pool = BlockPool(self._runner.blocks)
+        self.runner = Runner(model, config)
+        self.pool = BlockPool(self.runner.blocks)
         self.max_context = min(config.max_context or model.shape.max_context, self.pool.total * config.block_size)
         batch_tokens = config.batch_tokens or (8192 if model.device.type == "cuda" else 512)
         self._scheduler = Scheduler(self.pool, config.block_size, batch_tokens)
@@ -51,13 +61,8 @@ class Engine:
 
     @classmethod
     def load(cls, folder: Path, device_name: Device, precision: Precision, config: EngineConfig) -> Self:
-        architecture, device = Architecture.read(folder), choose_device(device_name)
-        dtype = choose_dtype(precision, device)
-        model = Decoder(architecture, choose_kernels(device, dtype), dtype, device)
-        files = WeightFiles(folder, architecture)
-        for name in architecture.weight_shapes():
-            model.write_weight(name, files[name])
-        return cls(model, config)
+        device = choose_device(device_name)
+        return cls(load_model(folder, device, choose_dtype(precision, device)), config)
 
     @property
     def has_work(self) -> bool:
@@ -104,12 +109,12 @@ class Engine:
         """Frees the KV cache until the next request, unless one is using it."""
         if not self.has_work:
             self.pool.forget_prefixes()
-            self._runner.release()
+            self.runner.release()
 
     def step(self) -> list[Output | Failure]:
         started = time.perf_counter()
         plan = self._scheduler.schedule()
-        hidden = self._runner.run(plan)
+        hidden = self.runner.run(plan)
         sequences: list[Sequence] = []
         rows: list[int] = []
         end = 0
@@ -204,6 +209,8 @@ class Engine:
                 pieces[request.request_id].append(piece)
                 sequence.unsent = Generation(index=piece.index)
                 if piece.finish_reason:
+                    if request.params.return_routing and self.model.shape.experts:
+                        piece.routing = self.runner.routing(sequence)
                     self._scheduler.finish(sequence)
         for request_id in failed:
             self.abort(request_id)

@@ -8,12 +8,17 @@ import time
 import torch
 import zmq
 
-from inference_server.engine.engine import Engine
-from inference_server.engine.handoff import WeightReceiver
+from inference_server.engine.engine import Engine, load_model
+from inference_server.engine.handoff import BucketReader, WeightReceiver
+from inference_server.engine.orders import ORDERS, Forward, Release
+from inference_server.engine.runner import Runner
 from inference_server.generation import InvalidRequest
-from inference_server.hardware import choose_device, keep_freed_memory
-from inference_server.launch import Launch
+from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory, share_cores
+from inference_server.launch import EngineLaunch, Launch
+from inference_server.model.decoder import Decoder
+from inference_server.model.team import Team, broadcast_frame
 from inference_server.processes import WATCHDOG
+from inference_server.transport.auth import present_key
 from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort, Failure, Hello, Submit, Welcome
 
 _RELAY_ADDRESS = "inproc://relay"
@@ -21,16 +26,38 @@ _STALL_SECONDS = 600  # for one step or one hand-off
 
 
 @torch.inference_mode()
-def main(launch: Launch) -> None:
+def main(details: EngineLaunch) -> None:
+    launch, config = details.service, details.service.config
     keep_freed_memory()
-    if (device := choose_device(launch.device)).type == "cuda":
+    share_cores(config.replica_count * config.tensor)
+    if (device := choose_device(launch.device, details.gpu)).type == "cuda":
         torch.cuda.set_device(device)
-    engine = Engine.load(launch.model_folder, launch.device, launch.precision, launch.config)
+    team = Team.join(details.rank, config.tensor, details.rendezvous, device)
+    model = load_model(launch.model_folder, device, choose_dtype(launch.precision, device), team)
     gc.freeze()  # a full collection over torch's objects would pause a step
+    if team.rank:
+        _follow(launch, model)
+    else:
+        _lead(launch, Engine(model, config))
 
+
+def _follow(launch: Launch, model: Decoder) -> None:
+    runner = Runner(model, launch.config)
+    reader = None if launch.bucket_fd is None else BucketReader(launch.bucket_fd, model)
+    while True:
+        order = ORDERS.decode(broadcast_frame())
+        if isinstance(order, Forward):
+            runner.forward(order)
+        elif isinstance(order, Release):
+            runner.release()
+        elif reader:
+            reader.take(order)
+
+
+def _lead(launch: Launch, engine: Engine) -> None:
     coordinator = _socket(zmq.PAIR)
     coordinator.bind(_RELAY_ADDRESS)
-    threading.Thread(target=_relay, args=(launch.engine_address, engine), daemon=True).start()
+    threading.Thread(target=_relay, args=(launch, engine), daemon=True).start()
     poller = zmq.Poller()
     poller.register(coordinator, zmq.POLLIN)
     weights = WeightReceiver(launch, engine) if launch.in_training else None
@@ -65,11 +92,15 @@ def _take(engine: Engine, frame: bytes) -> Failure | None:
     return None
 
 
-def _relay(address: str, engine: Engine) -> None:
+def _relay(launch: Launch, engine: Engine) -> None:
     """Owns the socket to the coordinator, so that heartbeats go out during a long step."""
     inside, outside = _socket(zmq.PAIR), _socket(zmq.DEALER)
     inside.connect(_RELAY_ADDRESS)
-    outside.connect(address)
+    if launch.hub and launch.listener_fd is None:
+        present_key(outside, launch.hub.key)
+        outside.connect(f"tcp://{launch.hub.host}:{launch.hub.port}")
+    else:
+        outside.connect(launch.engine_address)
     outside.send(CODEC.encode(Hello(os.getpid(), engine.max_context, engine.model.shape.vocab_size, engine.pool.total)))
     next_beat = 0.0
     while True:
@@ -82,6 +113,6 @@ def _relay(address: str, engine: Engine) -> None:
 
 
 def _socket(kind: int) -> zmq.Socket:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.hwm = 0  # the coordinator bounds what is in flight; a full queue here would block or drop
     return socket

@@ -7,71 +7,106 @@ import torch
 
 from inference_server.config import EngineConfig
 from inference_server.engine.graphs import DecodeGraphs
-from inference_server.engine.scheduler import Chunk, Plan
+from inference_server.engine.orders import ORDERS, Forward, Release
+from inference_server.engine.scheduler import Plan
+from inference_server.engine.sequence import Sequence
 from inference_server.hardware import free_memory
 from inference_server.kernels.layout import LayerCache, StepBatch
 from inference_server.model.decoder import Decoder
+from inference_server.model.team import broadcast_frame
 
 _MOST_TOKENS = 2**22  # bounds the bookkeeping for a tiny model, whose blocks cost next to nothing
 
 
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
-        shape, size = model.shape, config.block_size
-        block_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * size * model.dtype.itemsize
+        size = config.block_size
+        block_bytes = model.own_shape.kv_values_per_token * size * model.dtype.itemsize
         affordable = int(config.memory_share * free_memory(model.device)) // block_bytes
-        self.blocks = config.num_blocks or min(affordable, _MOST_TOKENS // size)
+        self.blocks = model.team.least(config.num_blocks or min(affordable, _MOST_TOKENS // size))
         if self.blocks < 2:
             raise ValueError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")
         self._model, self._block_size = model, size
-        self._uses_graphs = model.device.type == "cuda" if config.cuda_graphs is None else config.cuda_graphs
+        # The experts' grouped products wait for the host on some GPUs, which a graph forbids.
+        suits_graphs = model.device.type == "cuda" and not model.shape.experts
+        self._uses_graphs = suits_graphs if config.cuda_graphs is None else config.cuda_graphs
         self._cache: list[LayerCache] = []
         self._graphs: DecodeGraphs | None = None
         self._allocate()
 
     def run(self, plan: Plan) -> torch.Tensor:
         """The final hidden state of each of the plan's tokens."""
+        order = Forward(_flatten(plan))
+        self.tell_team(order)
+        return self.forward(order)
+
+    def forward(self, order: Forward) -> torch.Tensor:
         if not self._cache:
             self._allocate()
-        if plan.copies:
-            sources, targets = torch.tensor(plan.copies, device=self._model.device).unbind(1)
+        batch, copies = _unflatten(order.step, self._model.device)
+        if len(copies):
+            sources, targets = copies.long().unbind(1)
             for layer in self._cache:
-                for blocks in (layer.keys, layer.values):
-                    blocks.index_copy_(0, targets, blocks.index_select(0, sources))
-        batch = _batch(plan.chunks, self._model.device)
+                for blocks in (layer.keys, layer.values, layer.routing):
+                    if blocks is not None:
+                        blocks.index_copy_(0, targets, blocks.index_select(0, sources))
         return self._graphs.run(batch) if self._graphs and self._graphs.covers(batch) else self._forward(batch)
+
+    def routing(self, sequence: Sequence) -> bytes:
+        """The experts that its computed tokens went to, as uint8 [tokens, layers, active experts]."""
+        blocks = torch.tensor(sequence.blocks, device=self._model.device)
+        layers = [layer.routing[blocks].flatten(0, 1) for layer in self._cache if layer.routing is not None]
+        return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
 
     def release(self) -> None:
         """Gives the cache's memory back until the next step. The graphs point into it, so they go too."""
+        self.tell_team(Release())
         self._cache, self._graphs = [], None
         torch.cuda.empty_cache()
+
+    def tell_team(self, order: object) -> None:
+        if self._model.team.size > 1 and self._model.team.rank == 0:
+            broadcast_frame(ORDERS.encode(order))
 
     def _forward(self, batch: StepBatch) -> torch.Tensor:
         return self._model.hidden_states(batch, self._cache)
 
     def _allocate(self) -> None:
-        model, shape, size = self._model, self._model.shape, self._block_size
-        heads = (self.blocks + 1, shape.kv_heads)  # the spare block is for the graphs' padding
+        model, shape, size = self._model, self._model.own_shape, self._block_size
+        blocks = self.blocks + 1  # the spare block is for the graphs' padding
         empty = partial(torch.empty, dtype=model.dtype, device=model.device)
         self._cache = [
-            LayerCache(empty(*heads, shape.head_dim, size), empty(*heads, size, shape.head_dim))
+            LayerCache(
+                keys=empty(blocks, shape.kv_heads, shape.head_dim, size),
+                values=empty(blocks, shape.kv_heads, size, shape.head_dim),
+                routing=empty(blocks, size, shape.active_experts, dtype=torch.uint8) if shape.experts else None,
+            )
             for _ in range(shape.layers)
         ]
         if self._uses_graphs:
             self._graphs = DecodeGraphs(self._forward, -(-shape.max_context // size), self.blocks, model.device)
 
 
-def _batch(chunks: list[Chunk], device: torch.device) -> StepBatch:
+def _flatten(plan: Plan) -> bytes:
+    """One array, so that a step is one message to the team and one copy to the device."""
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
-    table = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), dtype=np.int32)
-    for row, chunk in enumerate(chunks):
+    table = np.zeros((len(plan.chunks), max(len(chunk.sequence.blocks) for chunk in plan.chunks)), dtype=np.int32)
+    for row, chunk in enumerate(plan.chunks):
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
         positions += range(chunk.start, chunk.end)
         sequences += [row] * (chunk.end - chunk.start)
         table[row, : len(chunk.sequence.blocks)] = chunk.sequence.blocks
-    lengths = [chunk.end - chunk.start for chunk in chunks]
-    columns = torch.tensor(np.array([token_ids, positions, sequences], dtype=np.int32), device=device).unbind()
-    starts = torch.tensor(np.cumsum([0, *lengths], dtype=np.int32), device=device)
-    return StepBatch(columns[0], columns[1], columns[2], torch.tensor(table, device=device), starts, max(lengths))
+    lengths = [chunk.end - chunk.start for chunk in plan.chunks]
+    sizes = (len(token_ids), *table.shape, len(plan.copies), max(lengths))
+    parts = (sizes, token_ids, positions, sequences, table, np.cumsum([0, *lengths]), plan.copies)
+    return b"".join(np.asarray(part, dtype=np.int32).tobytes() for part in parts)
+
+
+def _unflatten(step: bytes, device: torch.device) -> tuple[StepBatch, torch.Tensor]:
+    numbers = np.frombuffer(step, dtype=np.int32)
+    tokens, rows, width, copies, longest_chunk = numbers[:5].tolist()
+    parts = torch.tensor(numbers[5:], device=device).split([tokens] * 3 + [rows * width, rows + 1, 2 * copies])
+    batch = StepBatch(parts[0], parts[1], parts[2], parts[3].view(rows, width), parts[4], longest_chunk)
+    return batch, parts[5].view(copies, 2)

@@ -34,7 +34,8 @@ def sample(logits: torch.Tensor, sequences: list[Sequence], kernels: Kernels) ->
         if p.top_log_probs:
             alternatives[p.top_log_probs].append(row)
 
-    scores, kept_ids = _with_bias_and_penalties(logits, sequences), {}
+    scores = _with_bias_and_penalties(logits, sequences)
+    kept_ids: dict[int, list[int]] = {}
     if truncations and scores is logits:
         scores = logits.clone()
     for (top_k, top_p, temperature, return_kept_ids), rows in truncations.items():

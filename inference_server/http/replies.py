@@ -1,5 +1,6 @@
 """What both endpoints share: from checked prompts to a whole reply or a stream of chunks."""
 
+import base64
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -51,6 +52,8 @@ class Choice(ABC):
             fields["generation_token_ids"] = generation.token_ids
             fields["generation_log_probs"] = generation.log_probs
             fields["weight_versions"] = generation.weight_versions
+        if generation.routing:
+            fields["expert_routing"] = base64.b64encode(generation.routing).decode()
         if request.return_kept_ids:
             fields["generation_kept_ids"] = generation.kept_ids
         if not request.skip_prompt_log_probs:

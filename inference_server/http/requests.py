@@ -109,6 +109,7 @@ class GenerationRequest(ClientObject):
             top_log_probs=top_log_probs,
             prompt_log_probs=echo or not self.skip_prompt_log_probs,
             return_kept_ids=self.return_kept_ids,
+            return_routing=self.return_tokenized_data,
         )
 
 

@@ -11,11 +11,14 @@ class Matrix:
 
     is_embedding = False  # only then must `rows` work
 
-    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._weight = torch.empty(outputs, inputs, dtype=dtype, device=device)
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = weight
 
     def write(self, first_row: int, rows: torch.Tensor) -> None:
         self._weight[first_row : first_row + len(rows)] = rows
+
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self._weight[first_row : first_row + count]
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         return F.embedding(indices, self._weight)
@@ -24,9 +27,24 @@ class Matrix:
         return F.linear(x, self._weight)
 
 
+class ExpertMatrices:
+    def __init__(self, stacked: torch.Tensor) -> None:
+        self._stacked = stacked
+        self.matrices = [Matrix(weight) for weight in stacked.unbind()]
+
+    def __call__(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """The rows of `x` are sorted by expert, and each expert's stop at its entry of `ends`."""
+        return F.grouped_mm(x, self._stacked.transpose(1, 2), offs=ends)
+
+
 class Kernels:
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-        return Matrix(outputs, inputs, dtype, device)
+        return Matrix(torch.empty(outputs, inputs, dtype=dtype, device=device))
+
+    def expert_matrices(
+        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device
+    ) -> ExpertMatrices:
+        return ExpertMatrices(torch.empty(experts, outputs, inputs, dtype=dtype, device=device))
 
     def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
@@ -59,8 +77,7 @@ class Kernels:
         if qk_norm is not None:
             query, key = _rms_norm(query, qk_norm[0], eps), _rms_norm(key, qk_norm[1], eps)
         cos, sin = F.embedding(batch.positions, rotations)[:, None].chunk(2, dim=-1)
-        blocks = batch.block_table[batch.sequences, batch.positions // block_size]
-        offsets = batch.positions % block_size
+        blocks, offsets = batch.slots(block_size)
         cache.keys[blocks, :, :, offsets] = rotate(key, cos, sin).to(qkv.dtype)
         cache.values[blocks, :, offsets] = value
         return rotate(query, cos, sin).to(qkv.dtype)

@@ -1,7 +1,8 @@
 """What a model's config.json says, for the architectures that engine and trainer both implement."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"max_position_embeddings": 32768, "num_key_value_heads": 4, "num_experts_per_tok": 8},
 }
 # Options that change the computation, with the values that are implemented.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -27,9 +29,12 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "llama3"),
     "quantization_config": (),
     "is_causal": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
 }
 # Up to its width a sliding window is full attention, so a wide one only limits the context.
 _NARROWEST_WINDOW = 1024
+_MOST_EXPERTS = 256  # routing is recorded in bytes
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Llama3Scaling:
 class Architecture:
     vocab_size: int
     hidden_size: int
-    ffn_size: int
+    ffn_size: int  # of each expert, in a mixture
     layers: int
     heads: int
     kv_heads: int
@@ -56,23 +61,33 @@ class Architecture:
     qkv_bias: bool
     qk_norm: bool
     tied_output: bool
+    experts: int  # 0 in a dense model
+    active_experts: int
+    renormalize_routing: bool
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Raises ValueError, naming the option, for whatever would be computed differently from transformers."""
         path = folder / "config.json"
         try:
-            return cls._from_config(json.loads(path.read_text(encoding="utf-8-sig")))
-        except KeyError as error:
-            raise ValueError(f"{path}: {error} is missing") from error
+            return cls.from_config(json.loads(path.read_text(encoding="utf-8-sig")))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
+
+    @classmethod
+    def from_config(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls._from_config(given)
+        except KeyError as error:
+            raise ValueError(f"{error} is missing") from error
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise ValueError(f"an option has a value that makes no sense: {error}") from error
 
     @classmethod
     def _from_config(cls, given: dict[str, Any]) -> Self:
         kind = given["model_type"]
         classes = given.get("architectures") or []
-        if kind not in _DEFAULTS or any(name.lower() != f"{kind}forcausallm" for name in classes):
+        if kind not in _DEFAULTS or any(name.lower() != f"{kind}forcausallm".replace("_", "") for name in classes):
             raise ValueError(
                 f"the architecture {kind} ({', '.join(classes)}) is not supported; "
                 f"the supported causal language models are {', '.join(_DEFAULTS)}"
@@ -95,21 +110,50 @@ class Architecture:
             original = config.get("original_max_position_embeddings", context)
             scaling = Llama3Scaling(rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"], original)
         heads = config["num_attention_heads"]
+        experts = (config.get("num_local_experts") or config["num_experts"]) if kind == "qwen3_moe" else 0
+        if experts > _MOST_EXPERTS:
+            raise ValueError(f"num_experts = {experts} is not implemented; up to {_MOST_EXPERTS} is")
+        if heads % (kv_heads := config.get("num_key_value_heads") or heads):
+            raise ValueError(f"num_attention_heads = {heads} is no multiple of num_key_value_heads = {kv_heads}")
         return cls(
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
-            ffn_size=config["intermediate_size"],
+            ffn_size=config["moe_intermediate_size" if experts else "intermediate_size"],
             layers=config["num_hidden_layers"],
             heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
+            kv_heads=kv_heads,
             head_dim=config.get("head_dim") or config["hidden_size"] // heads,
             max_context=min(context, window or context),
             norm_eps=config.get("rms_norm_eps", 1e-6),
             rope_theta=config.get("rope_theta", 10000.0),
             rope_scaling=scaling,
             qkv_bias=kind == "qwen2",
-            qk_norm=kind == "qwen3",
+            qk_norm=kind.startswith("qwen3"),
             tied_output=config.get("tie_word_embeddings", False),
+            experts=experts,
+            active_experts=config["num_experts_per_tok"] if experts else 0,
+            renormalize_routing=bool(config.get("norm_topk_prob")),
+        )
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.weight_shapes().values()))
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+    @property
+    def tensor_sizes(self) -> list[int]:
+        """The numbers of ranks that can split a layer."""
+        return [ranks for ranks in range(1, self.kv_heads + 1) if self.kv_heads % ranks == self.ffn_size % ranks == 0]
+
+    def split(self, ranks: int) -> Self:
+        """One rank's share of each layer."""
+        if ranks not in self.tensor_sizes:
+            raise ValueError(f"{ranks} ranks cannot split this model's layers; {self.tensor_sizes} can")
+        return replace(
+            self, heads=self.heads // ranks, kv_heads=self.kv_heads // ranks, ffn_size=self.ffn_size // ranks
         )
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -119,10 +163,12 @@ class Architecture:
             "input_layernorm.weight": (hidden,),
             "self_attn.o_proj.weight": (hidden, query),
             "post_attention_layernorm.weight": (hidden,),
-            "mlp.gate_proj.weight": (self.ffn_size, hidden),
-            "mlp.up_proj.weight": (self.ffn_size, hidden),
-            "mlp.down_proj.weight": (hidden, self.ffn_size),
         }
+        if self.experts:
+            layer["mlp.gate.weight"] = (self.experts, hidden)
+        for mlp in [f"mlp.experts.{index}" for index in range(self.experts)] or ["mlp"]:
+            layer |= {f"{mlp}.{part}_proj.weight": (self.ffn_size, hidden) for part in ("gate", "up")}
+            layer[f"{mlp}.down_proj.weight"] = (hidden, self.ffn_size)
         for part, rows in {"q": query, "k": kv, "v": kv}.items():
             layer[f"self_attn.{part}_proj.weight"] = (rows, hidden)
             if self.qkv_bias:

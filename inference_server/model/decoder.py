@@ -1,17 +1,18 @@
 """The engine's model: a Llama-style decoder over a paged KV cache, with fused QKV and gate/up weights."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import Kernels
+from inference_server.kernels.reference import Kernels, Matrix
 from inference_server.model.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
+from inference_server.model.feed_forward import Dense, Mixture, Places
 from inference_server.model.rope import rope_frequencies
+from inference_server.model.team import Team
 
-# Copies rows of a Hugging Face weight, starting at the given row, to their place.
-Writer = Callable[[int, torch.Tensor], None]
+# The dimension of each Hugging Face weight that a team divides. The others are whole on every rank.
+_SPLITS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "o_proj": 1, "down_proj": 1}
 
 
 class Layer:
@@ -25,69 +26,80 @@ class Layer:
         self.qk_norm = vector(2, shape.head_dim) if shape.qk_norm else None
         self.attention_output = matrix(hidden, query)
         self.mlp_norm = vector(hidden)
-        self.gate_up = matrix(2 * shape.ffn_size, hidden)
-        self.down = matrix(hidden, shape.ffn_size)
+        self.mlp = (Mixture if shape.experts else Dense)(shape, kernels, dtype, device)
 
-        self.writers: dict[str, Writer] = {
-            "input_layernorm.weight": _into(self.attention_norm),
-            "self_attn.o_proj.weight": self.attention_output.write,
-            "post_attention_layernorm.weight": _into(self.mlp_norm),
-            "mlp.gate_proj.weight": self.gate_up.write,
-            "mlp.up_proj.weight": _shifted(self.gate_up.write, shape.ffn_size),
-            "mlp.down_proj.weight": self.down.write,
+        self.places: Places = {
+            "input_layernorm.weight": (Matrix(self.attention_norm), 0),
+            "self_attn.o_proj.weight": (self.attention_output, 0),
+            "post_attention_layernorm.weight": (Matrix(self.mlp_norm), 0),
+            **{f"mlp.{name}": place for name, place in self.mlp.places.items()},
         }
         for part, first_row in {"q": 0, "k": query, "v": query + kv}.items():
-            self.writers[f"self_attn.{part}_proj.weight"] = _shifted(self.qkv.write, first_row)
+            self.places[f"self_attn.{part}_proj.weight"] = (self.qkv, first_row)
             if self.qkv_bias is not None:
-                self.writers[f"self_attn.{part}_proj.bias"] = _into(self.qkv_bias[first_row:])
+                self.places[f"self_attn.{part}_proj.bias"] = (Matrix(self.qkv_bias), first_row)
         if self.qk_norm is not None:
-            self.writers["self_attn.q_norm.weight"] = _into(self.qk_norm[0])
-            self.writers["self_attn.k_norm.weight"] = _into(self.qk_norm[1])
+            for part, norm in zip("qk", self.qk_norm.unbind(), strict=True):
+                self.places[f"self_attn.{part}_norm.weight"] = (Matrix(norm), 0)
 
 
 class Decoder:
-    def __init__(self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.kernels, self.dtype, self.device = shape, kernels, dtype, device
+    def __init__(
+        self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device, team: Team | None = None
+    ) -> None:
+        self.shape, self.kernels, self.dtype, self.device, self.team = shape, kernels, dtype, device, team or Team()
+        self.own_shape = shape.split(self.team.size)
+        self._own_weight_shapes = self.own_shape.weight_shapes()
         self._embedding = kernels.matrix(shape.vocab_size, shape.hidden_size, dtype, device)
         self._embedding.is_embedding = True
-        self._layers = [Layer(shape, kernels, dtype, device) for _ in range(shape.layers)]
+        self._layers = [Layer(self.own_shape, kernels, dtype, device) for _ in range(shape.layers)]
         self._final_norm = torch.empty(shape.hidden_size, dtype=dtype, device=device)
         self._output = self._embedding
-        self._writers: dict[str, Writer] = {EMBEDDING: self._embedding.write, FINAL_NORM: _into(self._final_norm)}
-        if not shape.tied_output:
+        self._places: Places = {EMBEDDING: (self._embedding, 0), FINAL_NORM: (Matrix(self._final_norm), 0)}
+        if not shape.tied_output and self.team.rank == 0:
             self._output = kernels.matrix(shape.vocab_size, shape.hidden_size, dtype, device)
-            self._writers[OUTPUT] = self._output.write
+            self._places[OUTPUT] = (self._output, 0)
         for index, layer in enumerate(self._layers):
-            self._writers |= {f"model.layers.{index}.{name}": writer for name, writer in layer.writers.items()}
+            self._places |= {f"model.layers.{index}.{name}": place for name, place in layer.places.items()}
         angles = torch.outer(torch.arange(shape.max_context, dtype=torch.float32), rope_frequencies(shape))
         self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
 
     def write_weight(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
-        self._writers[name](first_row, rows)
+        """Takes rows of a whole Hugging Face weight, and keeps this rank's share of them."""
+        if share := self._share(name, rows, first_row):
+            matrix, start, own_rows = share
+            matrix.write(start, own_rows)
+
+    def holds_weight(self, name: str, rows: torch.Tensor, first_row: int = 0) -> bool:
+        if not (share := self._share(name, rows, first_row)):
+            return True
+        matrix, start, own_rows = share
+        return torch.equal(matrix.read(start, len(own_rows)), own_rows.to(self.device))
 
     def hidden_states(self, batch: StepBatch, cache: list[LayerCache]) -> torch.Tensor:
-        kernels, eps = self.kernels, self.shape.norm_eps
+        kernels, eps, add_up = self.kernels, self.shape.norm_eps, self.team.add_up
         residual, update = self._embedding.rows(batch.token_ids), None
         for layer, layer_cache in zip(self._layers, cache, strict=True):
             qkv = layer.qkv(kernels.add_rms_norm(residual, update, layer.attention_norm, eps))
             if layer.qkv_bias is not None:
                 qkv += layer.qkv_bias
             query = kernels.rope_and_cache(qkv, layer.qk_norm, eps, self._rotations, layer_cache, batch)
-            update = layer.attention_output(kernels.attention(query, layer_cache, batch))
-            gate_up = layer.gate_up(kernels.add_rms_norm(residual, update, layer.mlp_norm, eps))
-            update = layer.down(kernels.swiglu(gate_up))
+            update = add_up(layer.attention_output(kernels.attention(query, layer_cache, batch)))
+            update = add_up(layer.mlp(kernels.add_rms_norm(residual, update, layer.mlp_norm, eps), layer_cache, batch))
         return kernels.add_rms_norm(residual, update, self._final_norm, eps)
 
     def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return self._output(hidden_states)
 
-
-def _into(vector: torch.Tensor) -> Writer:
-    def write(first_row: int, rows: torch.Tensor) -> None:
-        vector[first_row : first_row + len(rows)] = rows
-
-    return write
-
-
-def _shifted(write: Writer, offset: int) -> Writer:
-    return lambda first_row, rows: write(offset + first_row, rows)
+    def _share(self, name: str, rows: torch.Tensor, first_row: int) -> tuple[Matrix, int, torch.Tensor] | None:
+        if name == OUTPUT and self.team.rank:
+            return None
+        split = _SPLITS.get(name.split(".")[-2])
+        if split == 1:
+            rows = rows.chunk(self.team.size, dim=1)[self.team.rank]
+        elif split == 0:
+            count = self._own_weight_shapes[name][0]
+            first_row -= self.team.rank * count
+            rows, first_row = rows[max(-first_row, 0) : max(count - first_row, 0)], max(first_row, 0)
+        matrix, offset = self._places[name]
+        return (matrix, offset + first_row, rows) if len(rows) else None

@@ -73,9 +73,9 @@ class Coordinator:
         self._last_death: str | None = None
 
     async def __aenter__(self) -> Self:
-        self._context = zmq.Context()
-        self._to_clients = LoopSocket(self._context.socket(zmq.ROUTER), self._from_client)
-        self._to_engines = LoopSocket(self._context.socket(zmq.ROUTER), self._from_engine)
+        self._contexts = zmq.Context(), zmq.Context()  # a context checks one key, and engines have their own
+        self._to_clients = LoopSocket(self._contexts[0].socket(zmq.ROUTER), self._from_client)
+        self._to_engines = LoopSocket(self._contexts[1].socket(zmq.ROUTER), self._from_engine)
         self._sockets = [self._to_clients, self._to_engines]
         self._to_clients.socket.maxmsgsize = _MAX_CLIENT_FRAME_BYTES
         for router, address in zip(self._sockets, self._addresses, strict=True):
@@ -88,12 +88,14 @@ class Coordinator:
         self._ticker.cancel()
         for socket in self._sockets:
             socket.close()
-        self._context.term()
+        for context in self._contexts:
+            context.term()
 
     def admit_remote_clients(self, address: str, api_key: str) -> None:
-        self._sockets.append(demand_key(self._to_clients.socket, api_key))
-        self._to_clients.socket.ipv6 = "[" in address
-        self._to_clients.socket.bind(address)
+        self._open_to_other_hosts(self._to_clients, address, api_key)
+
+    def admit_remote_engines(self, address: str, key: str) -> None:
+        self._open_to_other_hosts(self._to_engines, address, key)
 
     @property
     def engines(self) -> list[Engine]:
@@ -123,6 +125,11 @@ class Coordinator:
             if engine is None or route.engine is engine:
                 self._refuse(route.client, route.client_request_id, EngineUnavailable(cause))
                 self._abort(route_id)
+
+    def _open_to_other_hosts(self, router: LoopSocket, address: str, key: str) -> None:
+        self._sockets.append(demand_key(router.socket, key))
+        router.socket.ipv6 = "[" in address
+        router.socket.bind(address)
 
     def _from_client(self, frames: list[bytes]) -> None:
         client = frames[0]

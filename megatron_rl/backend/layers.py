@@ -1,12 +1,23 @@
 """The parts of a Megatron layer that run on our kernels. Megatron keeps the parallel linear layers between them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 
+from inference_server.model.architecture import Architecture
 from megatron_rl.kernels import choose_kernels
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """Travels as Megatron's `attention_bias`, which reaches each layer untouched, in a recomputation too."""
+
+    rotations: torch.Tensor
+    routing: torch.Tensor | None  # [this rank's nodes, layers, active experts]
 
 
 class RMSNorm(torch.nn.Module):
@@ -22,7 +33,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class TreeAttention(torch.nn.Module):
-    """As `core_attention`. In place of a mask and a bias it is handed each node's subtree end and rotation."""
+    """As `core_attention`. In place of a mask and a bias it is handed each node's subtree end and context."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
@@ -33,12 +44,37 @@ class TreeAttention(torch.nn.Module):
         key: torch.Tensor,
         value: torch.Tensor,
         subtree_ends: torch.Tensor,
-        attention_bias: torch.Tensor,
+        attention_bias: NodeContext,
         **_: Any,
     ) -> torch.Tensor:
-        heads = (tensor.squeeze(1) for tensor in (query, key, value))  # from [nodes, 1, heads, head_dim]
-        attended = choose_kernels(query.device, query.dtype).attention(*heads, attention_bias, subtree_ends)
+        query, key, value = (heads.squeeze(1) for heads in (query, key, value))  # from [nodes, 1, heads, head_dim]
+        kernels = choose_kernels(query.device, query.dtype)
+        attended = kernels.attention(query, key, value, attention_bias.rotations, subtree_ends)
         return attended.flatten(1).unsqueeze(1)
+
+
+class Router(torch.nn.Module):
+    """Sends each token to the experts that the engine chose, since near ties would otherwise fall differently."""
+
+    def __init__(self, layer: Any, shape: Architecture) -> None:
+        super().__init__()
+        self.weight = layer.mlp.router.weight
+        self._shape = shape
+        self._replayed: torch.Tensor | None = None
+        layer.register_forward_pre_hook(self._note_routing, with_kwargs=True)
+
+    def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        probabilities = F.linear(hidden_states.flatten(0, -2), self.weight).float().softmax(-1)
+        experts = probabilities.topk(self._shape.active_experts)[1] if self._replayed is None else self._replayed
+        chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
+        weights = probabilities * chosen
+        if self._shape.renormalize_routing:
+            weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
+        return weights.to(hidden_states.dtype), chosen
+
+    def _note_routing(self, layer: Any, _: Any, arguments: dict[str, Any]) -> None:
+        routing = arguments["attention_bias"].routing
+        self._replayed = None if routing is None else routing[:, layer.layer_number - 1].long()
 
 
 class GatedMLP(MLP):

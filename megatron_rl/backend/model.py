@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from inference_server.model.architecture import Architecture
 from inference_server.model.rope import rope_frequencies
-from megatron_rl.backend.layers import GatedMLP, RMSNorm, TreeAttention
+from megatron_rl.backend.layers import GatedMLP, NodeContext, RMSNorm, Router, TreeAttention
 from megatron_rl.backend.output_layer import VocabularyShard, sampled_log_probs
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.packing import PackedBatch
@@ -22,11 +22,10 @@ class TreeGPT(GPTModel):
 
     def __init__(self, shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool) -> None:
         config = _transformer_config(shape, parallel, dtype, recompute)
-        layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_norm, normalization="RMSNorm")
+        layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
         attention = layer.submodules.self_attention.submodules
         attention.core_attention = TreeAttention
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-        layer.submodules.mlp.module = GatedMLP
         if shape.qk_norm:
             attention.q_layernorm = attention.k_layernorm = RMSNorm
         super().__init__(
@@ -41,7 +40,12 @@ class TreeGPT(GPTModel):
         )
         if self.post_process:
             self.decoder.final_layernorm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
-        self.shape = shape
+        for built in self.decoder.layers:
+            if shape.experts:
+                built.mlp.router = Router(built, shape)
+            else:
+                built.mlp.__class__ = GatedMLP  # how a spec names its MLP differs between Megatron's versions
+        self.shape, self.replays_routing = shape, True
         self.register_buffer("frequencies", rope_frequencies(shape), persistent=False)
         rows = self.vocab_size // parallel.tensor
         first_id = parallel_state.get_tensor_model_parallel_rank() * rows
@@ -51,8 +55,8 @@ class TreeGPT(GPTModel):
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         embedded = self.embedding(batch.token_ids[None], None) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.frequencies)
-        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=rotations)
+        context = NodeContext(torch.cat([angles.cos(), angles.sin()], dim=1), self._own_routing(batch))
+        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -61,6 +65,12 @@ class TreeGPT(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
         return sampled_log_probs(hidden.squeeze(1), weight, batch, self._vocabulary)
+
+    def _own_routing(self, batch: PackedBatch) -> torch.Tensor | None:
+        if not self.replays_routing or not batch.routing.numel():
+            return None
+        routing, group = batch.routing.unflatten(1, (self.shape.layers, -1)), self._vocabulary.group
+        return routing.chunk(group.size())[group.rank()]  # a mixture always splits the sequence
 
 
 def stage_sizes(layers: int, stages: int) -> list[int]:
@@ -74,6 +84,10 @@ def _transformer_config(
     optional: dict[str, Any] = {}
     if recompute:
         optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if shape.experts:
+        optional |= {"num_moe_experts": shape.experts, "moe_ffn_hidden_size": shape.ffn_size}
+        optional |= {"moe_router_load_balancing_type": "none", "expert_model_parallel_size": parallel.expert}
+        optional |= {"moe_router_topk": shape.active_experts, "moe_router_pre_softmax": True}
     if shape.layers % parallel.pipeline:
         stages = "|".join("t" * size for size in stage_sizes(shape.layers, parallel.pipeline))
         optional["pipeline_model_parallel_layout"] = f"E{stages}L"
@@ -106,7 +120,7 @@ def _transformer_config(
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
         tensor_model_parallel_size=parallel.tensor,
         pipeline_model_parallel_size=parallel.pipeline,
-        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        sequence_parallel=(parallel.sequence or shape.experts > 0) and parallel.tensor > 1,
         **optional,
     )
 

@@ -1,6 +1,8 @@
 """The model under training: Megatron's data parallelism, optimizer, schedule and checkpoints around it."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_rl.backend.model import TreeGPT
-from megatron_rl.backend.workarounds import prepare_adam, step_unless_non_finite
+from megatron_rl.backend.workarounds import optimizer_tensors, prepare_adam, step_unless_non_finite
 from megatron_rl.config import Config
 from megatron_rl.packing import PackedBatch
 
@@ -45,7 +47,8 @@ class Policy:
             use_distributed_optimizer=sharded,
         )
         self._optimizer = get_megatron_optimizer(optimizer_config, [self._replicated])
-        prepare_adam(self._optimizer)
+        self._updates = 0
+        prepare_adam(self._optimizer, self._updates)
         self._schedule = OptimizerParamScheduler(
             self._optimizer,
             init_lr=0.0,
@@ -72,7 +75,9 @@ class Policy:
 
     def apply_gradients(self) -> float:
         """Returns the gradient's norm before clipping; NaN where it was not finite, and so not applied."""
-        return step_unless_non_finite(self._optimizer)
+        norm = step_unless_non_finite(self._optimizer)
+        self._updates += math.isfinite(norm)
+        return norm
 
     def move_moments(self, device: torch.device) -> None:
         for wrapped in self._optimizer.chained_optimizers:
@@ -81,20 +86,25 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         """Raises OSError where the files cannot be written."""
+        state = _sharded_model(self.model)
+        tensors, _ = optimizer_tensors(self._optimizer, state, _metadata(), is_loading=False)
         try:
-            dist_checkpointing.save(self._sharded_state(is_loading=False), str(folder))
+            dist_checkpointing.save(
+                state | {"optimizer": dict(enumerate(tensors)), "updates": self._updates}, str(folder)
+            )
         except (CheckpointException, RuntimeError) as wrapped:
             raise OSError(_root_cause(wrapped)) from wrapped
 
     def load(self, folder: Path) -> None:
-        state = dist_checkpointing.load(self._sharded_state(is_loading=True), str(folder))
-        self.model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
-        prepare_adam(self._optimizer)
-
-    def _sharded_state(self, is_loading: bool) -> dict[str, Any]:
         state = _sharded_model(self.model)
-        return state | {"optimizer": self._optimizer.sharded_state_dict(state, is_loading, metadata=_metadata())}
+        tensors, adopt = optimizer_tensors(self._optimizer, state, _metadata(), is_loading=True)
+        loaded = dist_checkpointing.load(state | {"optimizer": dict(enumerate(map(replace, tensors)))}, str(folder))
+        for index, tensor in enumerate(tensors):
+            tensor.data.detach().copy_(loaded["optimizer"][index])
+        adopt()
+        self.model.load_state_dict(loaded["model"])  # last: in fp32, `adopt` has overwritten the weights
+        self._updates = loaded["updates"]
+        prepare_adam(self._optimizer, self._updates)
 
 
 def load_checkpoint_weights(model: TreeGPT, folder: Path) -> None:
@@ -144,7 +154,4 @@ def _sharded_model(model: TreeGPT) -> dict[str, Any]:
 
 
 def _metadata() -> dict[str, Any]:
-    return {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-    }
+    return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}

@@ -1,4 +1,4 @@
-"""Every workaround for Megatron-core, with its reason. Checked on 0.16.1."""
+"""Every workaround for Megatron-core, with its reason. Checked on 0.16.1 and 0.21."""
 
 import contextlib
 import importlib
@@ -21,6 +21,7 @@ _USED_MODULES = (
     "optimizer",
     "optimizer_param_scheduler",
     "pipeline_parallel.schedules",
+    "transformer.moe.token_dispatcher",
 )
 
 
@@ -44,6 +45,7 @@ def run_on_cpu() -> None:
     The real `torch` stays truthful: patching its factories would break meta tensors for everyone else.
     """
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
     cuda = _Proxy(
         torch.cuda,
@@ -65,6 +67,7 @@ def run_on_cpu() -> None:
     for module in patched:
         vars(module)["torch"] = proxy
     random._get_cuda_rng_state, random._set_cuda_rng_state = _no_rng_state, _nothing
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_if_moved
 
     # Methods cannot be replaced module by module, so these two look at who is calling.
     _answer_megatron_with("cuda", lambda tensor, _: tensor)
@@ -89,23 +92,54 @@ def step_unless_non_finite(optimizer: Any) -> float:
         del optimizer.get_grad_norm
 
 
-def prepare_adam(optimizer: Any) -> None:
-    """Call after building and after loading, for torch's AdamW, which Megatron uses without Apex or TE.
+def prepare_adam(optimizer: Any, steps: int) -> None:
+    """Call after building and after loading. Megatron uses torch's AdamW where Apex and TE are absent.
 
     Checkpoints need its state to exist before the first step. A load hands all parameters one shared `step`
     tensor, which each would then advance. And Megatron never asks for the fused implementation.
     """
     for wrapped in optimizer.chained_optimizers:
         adam = wrapped.optimizer
-        if not isinstance(adam, torch.optim.AdamW):
-            continue
         for group in adam.param_groups:
+            if not isinstance(adam, torch.optim.AdamW):
+                group["step"] = steps
+                continue
             group["fused"] = True
             for parameter in group["params"]:
                 state = adam.state[parameter]
-                state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
+                state["step"] = torch.tensor(float(steps), device=parameter.device)
                 for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
                     state[moment] = torch.zeros_like(parameter)
+
+
+def optimizer_tensors(optimizer: Any, model_state: Any, metadata: dict[str, Any], is_loading: bool) -> Any:
+    """Moments and master weights under keys that no layout changes, and a function to call once they are filled.
+
+    Megatron's own state has another form with the distributed optimizer than without, and a third with experts.
+    """
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedBase
+
+    metadata = metadata | {
+        "distrib_optim_sharding_type": "fully_reshardable",
+        "distrib_optim_fully_reshardable_mem_efficient": True,
+    }
+    parts = optimizer.chained_optimizers
+    states = [part.sharded_state_dict(model_state, is_loading, metadata=metadata) for part in parts]
+    tensors = []
+    for tensor in nested_values(states):
+        if isinstance(tensor, ShardedBase):
+            tensor.key = tensor.key.replace("optimizer.state.param.", "optimizer.state.fp32_param.")
+            if optimizer.config.bf16 or ".fp32_param." not in tensor.key:  # in fp32 the model is its own master
+                tensors.append(tensor)
+
+    def adopt() -> None:
+        for part, state in zip(parts, states, strict=True):
+            if "param_state" in state:  # the distributed optimizer's are copies; the others' are the real ones
+                whole = dict_list_map_outplace(lambda tensor: tensor.data, state["param_state"])
+                part.load_parameter_state_from_fully_reshardable(whole)
+
+    return tensors, adopt
 
 
 def _keep_adam_step_out_of_shards() -> None:
@@ -174,6 +208,13 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 class _NoStream:
     __init__ = wait_stream = synchronize = _nothing
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _as_if_moved(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def _no_rng_state(*_: Any, **__: Any) -> torch.Tensor:

@@ -28,7 +28,9 @@ def megatron_world(
     store = None if rendezvous else dist.HashStore()
     dist.init_process_group(backend, rendezvous, world_size=parallel.world_size, rank=rank, store=store)
     try:
-        parallel_state.initialize_model_parallel(parallel.tensor, parallel.pipeline)
+        parallel_state.initialize_model_parallel(
+            parallel.tensor, parallel.pipeline, expert_model_parallel_size=parallel.expert
+        )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         yield
     finally:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     config = _config(args)
     check_server_config(config)
     folder = resolve_model(args.model)
-    Architecture.read(folder)
+    Architecture.read(folder).split(config.tensor)
     with Supervisor() as supervisor:
         service = InferenceService(supervisor, args.model, folder, args.device, args.precision, config)
         try:

@@ -59,7 +59,7 @@ def _parse_override(override: str, settings: dict[str, Any]) -> tuple[Location, 
                 choices = ", ".join(str(choice) for choice in [*range(len(here)), *names] if choice is not None)
                 raise ValueError(f"override {override}: the list has no entry {name}; it has {choices}")
             location.append(names.index(name) if name in names else int(name))
-            here = here[location[-1]]
+            here = here[int(location[-1])]
         elif isinstance(here, dict) or here is None:
             location.append(name)
             here = (here or {}).get(name)

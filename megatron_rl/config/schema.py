@@ -89,14 +89,30 @@ class TrainerConfig(Section):
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     offload_optimizer: bool = Field(False, description="Keep Adam's moments in CPU memory between updates.")
+    verify_handoff: bool = Field(False, description="After each hand-off, compare every weight in every engine.")
 
 
 class ParallelConfig(Section):
     tensor: int = Field(1, ge=1, description="Ranks that split each layer.")
     pipeline: int = Field(1, ge=1, description="Stages that split the layers.")
     data: int = Field(1, ge=1, description="Replicas that split the rollouts and the optimizer state.")
-    expert: Literal[1] = Field(1, description="Ranks that split the experts.")
+    expert: int = Field(
+        1, ge=1, description="Replicas that split the experts. It divides `data`, which it raises from 1."
+    )
     sequence: bool = Field(False, description="Split norms and residuals by token among the tensor ranks.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _experts_need_replicas(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("data", 1) == 1 and isinstance(given.get("expert"), int):
+            return given | {"data": max(given["expert"], 1)}
+        return given
+
+    @model_validator(mode="after")
+    def _experts_divide_replicas(self) -> Self:
+        if self.data % self.expert:
+            raise ValueError(f"expert {self.expert} does not divide data {self.data}")
+        return self
 
     @property
     def world_size(self) -> int:
@@ -110,6 +126,7 @@ class CheckpointConfig(Section):
 
 class FaultConfig(Section):
     restarts: int = Field(0, ge=0, description="How often a dead engine or rollout worker may be restarted.")
+    silent_seconds: int = Field(60, ge=5, description="Under torchrun, a rank that is silent this long ends the run.")
 
 
 class WandbConfig(Section):

@@ -35,7 +35,8 @@ class Kernels:
         """RoPE, then attention over the prefix tree. Heads are [nodes, heads, head_dim], in and out."""
         cos, sin = rotations[:, None].chunk(2, dim=-1)
         query, key = (rotate(heads, cos, sin).to(value.dtype) for heads in (query, key))
-        return tree_attention(*(heads.transpose(0, 1)[None] for heads in (query, key, value)), ends)[0].transpose(0, 1)
+        query, key, value = (heads.transpose(0, 1)[None] for heads in (query, key, value))
+        return tree_attention(query, key, value, ends)[0].transpose(0, 1)
 
     def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         """Stacked, for each row: its peak score, and with s = score - peak, the sums of e^s and of s e^s."""

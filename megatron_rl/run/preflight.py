@@ -6,6 +6,7 @@ from inference_server.model.architecture import Architecture
 from inference_server.model.files import resolve_model
 from inference_server.service import check_server_config
 from megatron_rl.config import Config
+from megatron_rl.run.hosts import host_count
 from rollout.plugins import load_object
 
 
@@ -19,23 +20,36 @@ def check_config(config: Config) -> None:
 
 def check_model(config: Config) -> None:
     check_server_config(config.inference)
-    shape, parallel = Architecture.read(resolve_model(config.model, weights=False)), config.parallel
+    shape = Architecture.read(resolve_model(config.model, weights=False))
     if (config.inference.max_context or 0) > shape.max_context:
         raise ValueError(f"inference.max_context is above the model's {shape.max_context}")
+    _check_layout(config, shape)
+    for reference in (config.grpo.custom_advantage, config.grpo.custom_loss):
+        if reference and not callable(load_object(reference)):
+            raise ValueError(f"{reference} is not a function")
+
+
+def _check_layout(config: Config, shape: Architecture) -> None:
+    parallel = config.parallel
     world = int(os.environ.get("WORLD_SIZE", parallel.world_size))
-    tensor_sizes = [n for n in range(1, shape.kv_heads + 1) if shape.kv_heads % n == shape.ffn_size % n == 0]
-    if parallel.tensor not in tensor_sizes or parallel.pipeline > shape.layers or parallel.world_size != world:
+    if parallel.tensor not in shape.tensor_sizes or parallel.pipeline > shape.layers or parallel.world_size != world:
         layouts = [
             f"{tensor} x {pipeline} x {world // (tensor * pipeline)}"
-            for tensor in tensor_sizes
+            for tensor in shape.tensor_sizes
             for pipeline in range(1, shape.layers + 1)
             if world % (tensor * pipeline) == 0
         ]
         raise ValueError(
             f"parallel: tensor x pipeline x data = {parallel.tensor} x {parallel.pipeline} x {parallel.data} does not "
             f"fit {world} ranks and a model with {shape.kv_heads} key-value heads and {shape.layers} layers; "
-            f"these do: {', '.join(layouts)}"
+            f"these do: {', '.join(layouts) or 'none'}"
         )
-    for reference in (config.grpo.custom_advantage, config.grpo.custom_loss):
-        if reference and not callable(load_object(reference)):
-            raise ValueError(f"{reference} is not a function")
+    expert_sizes = [ranks for ranks in range(1, shape.experts + 1) if shape.experts % ranks == 0] or [1]
+    for key, size, fitting in (
+        ("parallel.expert", parallel.expert, expert_sizes),
+        ("inference.tensor", config.inference.tensor, shape.tensor_sizes),
+    ):
+        if size not in fitting:
+            raise ValueError(f"{key}: {size} does not fit this model; these do: {', '.join(map(str, fitting))}")
+    if config.faults.restarts and host_count(config) > 1:
+        raise ValueError("faults.restarts works on one host; on several, use torchrun --max-restarts, which resumes")

@@ -2,9 +2,10 @@
 
 import datetime
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,26 @@ import torch
 import torch.distributed as dist
 
 from inference_server.config import Precision
-from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory
-from inference_server.processes import Supervisor
+from inference_server.engine.handoff import WeightSender
+from inference_server.engine.orders import Commit
+from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory, share_cores
+from inference_server.launch import Hub, Launch
+from inference_server.model.team import broadcast_frame
+from inference_server.processes import ChildFailed, Supervisor
+from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.codec import Codec
 from megatron_rl.backend.world import megatron_world
 from megatron_rl.config import Config
 from megatron_rl.learner import Learner
+from megatron_rl.run.hosts import engine_settings
+from megatron_rl.run.rank_watch import RankWatch
 from megatron_rl.run.statistics import Metrics
 from rollout.trajectory import Group
+
+
+@dataclass(frozen=True)
+class StartEngines:
+    hub: Hub
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Gather:
-    pass
+    commit: Commit | None = None  # with one, each host's first rank hands the weights to that host's engines
+    compare: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,38 +72,56 @@ class RankLaunch:
     rendezvous: Path | None  # a file that local ranks share; None under torchrun, and for one rank alone
 
 
-_CODEC: Codec[Any] = Codec(Update | Gather | Save | Load | Finish)
+_CODEC: Codec[Any] = Codec(StartEngines | Update | Gather | Save | Load | Finish)
 
 
 class Ranks:
     def __init__(self, launch: RankLaunch, cleanup: ExitStack) -> None:
-        config = launch.config
-        self.device = choose_device(config.device)
+        config, world_size = launch.config, launch.config.parallel.world_size
+        self._launch, self._cleanup, self._alone = launch, cleanup, world_size == 1
+        self._local_rank = int(os.environ.get("LOCAL_RANK", launch.rank))
+        self.device = choose_device(config.device, self._local_rank)
         self.dtype = choose_dtype(config.precision, self.device)
         self.precision: Precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        self._alone = config.parallel.world_size == 1
+        self.sender: WeightSender | None = None
         keep_freed_memory()
-        if launch.rendezvous and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // config.parallel.world_size, 1))
+        share_cores(world_size // config.parallel.pipeline if launch.rendezvous else 1)  # stages mostly take turns
         rendezvous = launch.rendezvous.as_uri() if launch.rendezvous else None if self._alone else "env://"
         cleanup.enter_context(megatron_world(config.parallel, self.device, launch.rank, rendezvous))
-        # The other ranks wait here through whole rollouts. A rank that dies closes its sockets, which ends the wait.
+        self.watch = RankWatch(launch.rank, world_size, config.faults.silent_seconds, rendezvous == "env://")
+        cleanup.enter_context(self.watch)
+        # The other ranks wait here through whole rollouts. The watch ends that wait if a rank fails.
         self._orders = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
         self._learner = Learner(config, launch.model_folder, self.device, self.dtype)
 
+    def attach_engines(self, replicas: Replicas) -> None:
+        self.sender = WeightSender(replicas, self.dtype, self.device)
+        self._cleanup.callback(self.sender.close)
+        if replicas.launch.hub and not self._launch.rank:
+            self._share(StartEngines(replicas.launch.hub))
+
     def update(self, order: Update, check: Callable[[], None], before_change: Callable[[], None]) -> Metrics:
         self._share(order)
+        if self.sender and self.device.type == "cuda" and not self._launch.config.rollout.lag:
+            with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
+                self.sender.release_cache()
         return self._learner.update(order.step, order.groups, order.advantages, check, before_change)
 
+    def publish(self, commit: Commit) -> None:
+        """Returns once every host's engines serve the trainer's weights."""
+        for compare in [False, True] if self._launch.config.trainer.verify_handoff else [False]:
+            self._hand_off(Gather(commit, compare))
+
     @contextmanager
-    def weights(self) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
-        self._share(Gather())
+    def weights(self, order: Gather | None = None) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
+        self._share(order or Gather())
         weights = self._learner.weights()
         try:
             yield weights
         finally:
             for _ in weights:  # the other ranks gather to the end, even where the receiver has died
                 pass
+            dist.barrier(self._orders)
 
     def save(self, folder: Path) -> None:
         self._share(Save(str(folder)))
@@ -101,28 +133,37 @@ class Ranks:
 
     def finish(self) -> None:
         self._share(Finish())
+        self.watch.stop()
 
     def obey(self) -> None:
-        while not isinstance(order := self._share(None), Finish):
-            if isinstance(order, Update):
-                self._learner.update(order.step, order.groups, order.advantages)
+        while not isinstance(order := _CODEC.decode(broadcast_frame(group=self._orders)), Finish):
+            if isinstance(order, StartEngines):
+                self._start_engines(order.hub)
+            elif isinstance(order, Update):
+                self.update(order, check=lambda: None, before_change=lambda: None)
             elif isinstance(order, Gather):
-                for _ in self._learner.weights():
-                    pass
-            elif isinstance(order, Save):
-                self._learner.policy.save(Path(order.folder))
+                self._hand_off(order)
             else:
-                self._learner.policy.load(Path(order.folder))
+                (self.save if isinstance(order, Save) else self.load)(Path(order.folder))
+        self.watch.stop()
 
-    def _share(self, order: object) -> Any:
-        if self._alone:
-            return order
-        frame = bytearray(_CODEC.encode(order) if order else b"")
-        size = torch.tensor(len(frame))
-        dist.broadcast(size, 0, self._orders)
-        frame = frame or bytearray(int(size))
-        dist.broadcast(torch.frombuffer(frame, dtype=torch.uint8), 0, self._orders)
-        return order or _CODEC.decode(bytes(frame))
+    def _hand_off(self, order: Gather) -> None:
+        with self.weights(order) as weights:
+            if self.sender and order.commit:
+                self.sender.send(weights, order.commit, order.compare)
+
+    def _start_engines(self, hub: Hub) -> None:
+        if self._local_rank:
+            return
+        config, supervisor = self._launch.config, self._cleanup.enter_context(Supervisor())
+        model = (config.model, self._launch.model_folder, config.device, config.precision)
+        launch = Launch(*model, engine_settings(config), supervisor.folder, None, anonymous_memory(), hub)
+        self.watch.child_failure = lambda: next((child.failure for child in supervisor.failed), None)
+        self.attach_engines(Replicas(supervisor, launch))
+
+    def _share(self, order: object) -> None:
+        if not self._alone and not self._launch.rank:
+            broadcast_frame(_CODEC.encode(order), self._orders)
 
 
 def start_ranks(config: Config, model_folder: Path, supervisor: Supervisor, cleanup: ExitStack) -> Ranks:
@@ -130,18 +171,26 @@ def start_ranks(config: Config, model_folder: Path, supervisor: Supervisor, clea
     if "RANK" in os.environ or config.parallel.world_size == 1:
         return Ranks(RankLaunch(config, model_folder, 0, None), cleanup)
     rendezvous, others = supervisor.folder / "rendezvous", range(1, config.parallel.world_size)
-    for rank in others:
+    children = [
         supervisor.spawn("trainer", f"{__name__}:follow", RankLaunch(config, model_folder, rank, rendezvous))
+        for rank in others
+    ]
     # The rendezvous itself would not notice a rank that fails to start.
     while not all(rendezvous.with_suffix(f".{rank}").exists() for rank in others):
         supervisor.check()
         time.sleep(0.05)
-    return Ranks(RankLaunch(config, model_folder, 0, rendezvous), cleanup)
+    ranks = Ranks(RankLaunch(config, model_folder, 0, rendezvous), cleanup)
+    ranks.watch.child_failure = lambda: next((child.failure for child in supervisor.failed if child in children), None)
+    return ranks
 
 
 def follow(launch: RankLaunch) -> None:
     if launch.rendezvous:
-        os.environ["LOCAL_RANK"] = str(launch.rank)
+        choose_device(launch.config.device, launch.rank)
         launch.rendezvous.with_suffix(f".{launch.rank}").touch()
     with ExitStack() as cleanup:
-        Ranks(launch, cleanup).obey()
+        ranks = Ranks(launch, cleanup)
+        if not launch.rendezvous:  # torchrun signals all ranks, but rank 0 needs the others to save
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: None)
+        ranks.obey()

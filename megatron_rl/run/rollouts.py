@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import zmq
 
+from inference_server.engine.orders import Commit
 from inference_server.processes import ChildFailed, Supervisor
 from inference_server.service import InferenceService
 from megatron_rl.config import Config
 from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.hosts import engine_settings, host_count, new_hub
 from megatron_rl.run.rollout_worker import CODEC, Batch, Collect, Connect, Refused, WorkerLaunch
 from megatron_rl.run.stopping import StopRequest
 from megatron_rl.run.transcripts import read_groups, rollouts_path
@@ -38,36 +40,29 @@ class Rollouts:
 
     def start_engine(self, model_folder: Path) -> None:
         config = self._config
-        inference = config.inference.model_copy(update={"template_date": self._folder.template_date})
-        self._service = InferenceService(
-            self._supervisor, config.model, model_folder, config.device, config.precision, inference, with_trainer=True
-        )
+        inference = engine_settings(config).model_copy(update={"template_date": self._folder.template_date})
+        model = (config.model, model_folder, config.device, config.precision)
+        self._service = InferenceService(self._supervisor, *model, inference, with_trainer=True, hub=new_hub(config))
         self._tell_worker(Connect(self._service.url))
 
     def attach(self, ranks: "Ranks", version: int, cleanup: ExitStack) -> None:
         """Returns once the engine serves the trainer's weights."""
-        from inference_server.engine.handoff import WeightSender
-
         self._ranks = ranks
-        self._sender = WeightSender(self._service.launch, ranks.dtype, ranks.device, self._supervisor.check)
-        cleanup.callback(self._sender.close)
+        ranks.attach_engines(self._service.engines)
         cleanup.callback(lambda: self._socket.close(linger=0))
-        self._service.wait_until_ready()
+        self._service.wait_until_ready(host_count(self._config))
         if version:
             self.publish(version)
         self._announce()
 
     @property
     def engine_busy_seconds(self) -> float:
-        return self._sender.engine_busy_seconds
+        return self._ranks.sender.engine_busy_seconds if self._ranks.sender else 0.0
 
     def take(self, step: int) -> Batch:
         for ahead in range(step, min(step + self._config.rollout.lag, self._config.steps) + 1):
             self._request(ahead)
         self._wait_until(lambda: step in self.finished)
-        if self._ranks.device.type == "cuda" and not self._in_flight:
-            with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
-                self._sender.release_cache(self._service.engine.pid)
         return self.finished[step]
 
     def evaluate(self) -> list[Group]:
@@ -119,14 +114,11 @@ class Rollouts:
                 return
 
     def _send_weights(self) -> None:
-        with self._ranks.weights() as weights:
-            self._sender.send(
-                self._service.engine.pid, weights, self._version, self._config.rollout.partial_kv == "recompute"
-            )
+        self._ranks.publish(Commit(self._version, recompute=self._config.rollout.partial_kv == "recompute"))
 
     def _start_worker(self) -> dict[str, str]:
         address = f"ipc://{self._supervisor.folder}/rollouts-{self._restarts}"
-        self._socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         self._socket.linger = self._socket.hwm = 0
         self._socket.bind(address)
         entry = "megatron_rl.run.rollout_worker:main"
@@ -154,19 +146,19 @@ class Rollouts:
                 self._supervisor.stop(self._worker, seconds=0)
             self._socket.close()
             service = self._service
-            stale_engine |= bool(service.engine.failure) or (service.health() or {}).get("status") != "ready"
+            stale_engine |= any(child.failure for child in service.engines.processes) or not service.is_ready()
             try:
                 if stale_engine:
-                    self._supervisor.stop(service.engine, seconds=0)
-                    service.engine = service.start_engine()
+                    service.engines.restart()
                 self._start_worker()
                 if stale_engine:
                     self._send_weights()
                     service.wait_until_ready()
             except ChildFailed:
                 continue
-            for message in [Connect(service.url), *map(Collect, self._in_flight)]:
-                self._tell_worker(message)
+            self._tell_worker(Connect(service.url))
+            for step in self._in_flight:
+                self._tell_worker(Collect(step))
             self._announce()
 
     def _announce(self) -> None:

@@ -91,7 +91,7 @@ def test_draw(build):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "mistral"])
 def test_a_seeded_request_is_bit_identical_alone_cached_chunked_or_preempted(tiny_model, architecture, precision):
     rng = random.Random(0)
     common = rng.choices(range(256), k=40)

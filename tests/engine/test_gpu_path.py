@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from inference_server import SamplingParams
 from inference_server.config import EngineConfig
@@ -43,7 +44,7 @@ def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kern
     for key, prompt in enumerate(prompts):  # they end one by one, so the batch shrinks through the buckets
         engine.submit(Submit(key, prompt, SamplingParams(max_tokens=7 - key, seed=key)))
     results, reference = drain(engine), load_reference(tiny_model("qwen3"))
-    assert sorted(engine._runner._graphs._replays) == [1, 2, 4, 8]
+    assert sorted(engine.runner._graphs._replays) == [1, 2, 4, 8]
     for key, [sample] in results.items():
         expected = reference_log_probs(reference, prompts[key], sample.token_ids)
         assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
@@ -53,21 +54,39 @@ def test_an_idle_cache_is_released_and_a_busy_one_is_not(tiny_model):
     engine, prompt = load_engine(tiny_model(), device=DEVICE), list(range(50))
     expected = generate(engine, prompt)
     engine.release_cache()
-    assert not engine._runner._cache
+    assert not engine.runner._cache
     engine.submit(Submit(0, prompt, SamplingParams(max_tokens=8, seed=0)))
     engine.step()
     engine.release_cache()
     assert drain(engine)[0] == expected
 
 
-def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypatch):
+class GuardlessCuda(torch.overrides.TorchFunctionMode):
+    """A CPU build of torch cannot index or copy even a fake CUDA tensor, so those calls see it relabelled."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ not in ("__getitem__", "__setitem__", "contiguous", "copy_"):
+            return function(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        [device] = {tensor.device for tensor in tensors}
+        for tensor in tensors:
+            tensor.fake_device = torch.device("cpu")
+        result = function(*args, **(kwargs or {}))
+        for tensor in tensors if result is None else [*tensors, result]:
+            tensor.fake_device = device
+        return result
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypatch, architecture):
     """Fake tensors refuse both a tensor on the wrong device and reading a value."""
     launches, device = MagicMock(), torch.device("cuda", 0)
     monkeypatch.setattr(cuda, "paged_attention", launches)
     monkeypatch.setattr(runner, "free_memory", lambda _: 2**30)
     sequence = Sequence(Submit(0, [1, 2, 3], SamplingParams()), 0, [1, 2, 3], blocks=[1])
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model = Decoder(Architecture.read(tiny_model("qwen3")), cuda.TritonKernels(), torch.bfloat16, device)
+    shape = Architecture.read(tiny_model(architecture))
+    with FakeTensorMode(allow_non_fake_inputs=True), GuardlessCuda():
+        model = Decoder(shape, cuda.TritonKernels(), torch.bfloat16, device)
         plan = Plan([Chunk(sequence, 2, 3)], copies=[(0, 1)])
         logits = model.logits(runner.Runner(model, EngineConfig(cuda_graphs=False)).run(plan))
         drawn = model.kernels.draw(logits, torch.ones(1, device=device), torch.rand(1, device=device).double())

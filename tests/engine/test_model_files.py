@@ -38,12 +38,14 @@ def test_what_is_not_implemented_is_refused_by_name(tiny_model, tmp_path, archit
         Architecture.read(edited(tiny_model(architecture), tmp_path, **changes))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_absent_options_mean_what_they_mean_to_transformers(tiny_model, tmp_path, architecture):
     absent = "num_key_value_heads head_dim max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings"
-    folder = edited(tiny_model(architecture), tmp_path, drop=[*absent.split(), "sliding_window"])
+    folder = edited(
+        tiny_model(architecture), tmp_path, drop=[*absent.split(), "sliding_window"], num_attention_heads=32
+    )
     ours, theirs = Architecture.read(folder), transformers.AutoConfig.from_pretrained(folder)
-    assert (ours.kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 16))
+    assert (ours.kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 2))
     assert (ours.norm_eps, ours.tied_output) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
     assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
     assert ours.max_context == (getattr(theirs, "sliding_window", None) or theirs.max_position_embeddings)

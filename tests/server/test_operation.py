@@ -123,7 +123,7 @@ def test_an_open_address_needs_a_key(settings, monkeypatch):
 
 def test_a_training_server_with_a_key_through_an_engines_life(model_folder, monkeypatch):
     class WithoutEngine(ServedByScript):
-        def start_engine(self):
+        def start_engines(self):
             return None
 
     monkeypatch.setenv(API_KEY_VARIABLE, "secret")

@@ -158,8 +158,8 @@ class Served(InferenceService):
 
 
 class ServedByScript(Served):
-    def start_engine(self):
-        return ScriptedEngine(self.launch.engine_address, reply=[0])
+    def start_engines(self):
+        self.engine = ScriptedEngine(self.launch.engine_address, reply=[0])
 
 
 @contextmanager

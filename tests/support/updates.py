@@ -47,7 +47,17 @@ def plain_loss(reference, groups, advantages):
 
 def gradients_of(reference, loss):
     names, parameters = zip(*reference.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    gradients = {}
+    for name, gradient in zip(names, torch.autograd.grad(loss, parameters), strict=True):
+        prefix, _, last = name.rpartition(".")
+        if not prefix.endswith(".experts"):
+            gradients[name] = gradient
+            continue
+        parts = ["gate", "up"] if last == "gate_up_proj" else ["down"]  # transformers stacks a layer's experts
+        for expert, stacked in enumerate(gradient):
+            for part, rows in zip(parts, stacked.chunk(len(parts)), strict=True):
+                gradients[f"{prefix}.{expert}.{part}_proj.weight"] = rows
+    return gradients
 
 
 def gradients_in(learner):

@@ -1,5 +1,6 @@
 """The trainer against transformers and autograd."""
 
+import base64
 import math
 from dataclasses import replace
 
@@ -27,8 +28,10 @@ PROMPT = list(range(40, 110))
 
 
 def sampled_group(engine, temperature, **settings):
-    samples = generate(engine, PROMPT, n=4, max_tokens=20, temperature=temperature, **settings)
-    turns = [Turn(PROMPT, s.token_ids, s.log_probs, "length", temperature, [], s.kept_ids or None) for s in samples]
+    turns = []
+    for s in generate(engine, PROMPT, n=4, max_tokens=20, temperature=temperature, return_routing=True, **settings):
+        routing = base64.b64encode(s.routing).decode()
+        turns.append(Turn(PROMPT, s.token_ids, s.log_probs, "length", temperature, [], s.kept_ids or None, routing))
     return group_of(*(Trajectory([turn], [], 0.0) for turn in turns))
 
 
@@ -51,6 +54,24 @@ def test_trainer_agrees_with_the_engine(make_learner, tiny_model, architecture):
     metrics = make_learner(tiny_model(architecture)).update(1, [group], [[1, -1, 1, -1]])
     assert metrics["tokens/trained"] == 80
     assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_trainer_routes_as_the_engine_did(make_learner, tiny_model, recompute):
+    """With one expert for each token the router's weights count for nothing else, so they can be replaced."""
+    folder = tiny_model("qwen3_moe", num_experts_per_tok=1)
+    engine = load_engine(folder)
+    generate(engine, PROMPT)  # the prompt's routing then comes from the prefix cache
+    routed = sampled_group(engine, 1.0)
+    unrouted = group_of(*(replace(t, turns=[replace(t.turns[0], expert_routing=None)]) for t in routed.trajectories))
+    learner = make_learner(folder, trainer={"recompute": recompute, "micro_batch_tokens": 110})
+    learner.update(1, [unrouted], [[1, -1, 1, -1]])
+    expected = gradients_in(learner)
+    for layer in learner.policy.model.decoder.layers:
+        layer.mlp.router.weight.data.neg_()
+    assert learner.update(1, [routed], [[1, -1, 1, -1]])["max_inf_train_logprob_abs_diff"] < 1e-4
+    assert_same_gradients(learner, expected)
+    assert learner.update(1, [unrouted], [[1, -1, 1, -1]])["max_inf_train_logprob_abs_diff"] > 0.01
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_k": 30, "top_p": 0.6}])

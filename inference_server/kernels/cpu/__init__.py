@@ -7,7 +7,7 @@ import torch
 from inference_server.hardware import has_bf16
 from inference_server.kernels.cpu.library import Library
 from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import Kernels, Matrix
+from inference_server.kernels.reference import ExpertMatrices, Kernels, Matrix
 
 SOURCE = Path(__file__).with_name("engine.cpp")
 
@@ -25,6 +25,9 @@ class PanelMatrix(Matrix):
             raise ValueError(f"rows {tuple(rows.shape)} from {first_row} do not fit {self._outputs} x {self._inputs}")
         self._library("write_rows", self._panels, rows.to(self._panels.dtype).contiguous(), first_row, *rows.shape)
 
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self.rows(torch.arange(first_row, first_row + count))
+
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         return self._panels[indices // self._width, :, indices % self._width].contiguous()
 
@@ -38,7 +41,7 @@ class OneDnnMatrix(Matrix):
     """For CPUs with bf16 instructions, which oneDNN uses. It packs the weight anew once all rows are written."""
 
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype) -> None:
-        super().__init__(outputs, inputs, dtype, torch.device("cpu"))
+        super().__init__(torch.empty(outputs, inputs, dtype=dtype))
         self._shape, self._dtype = (outputs, inputs), dtype
         self._rows_missing = outputs
 
@@ -52,10 +55,22 @@ class OneDnnMatrix(Matrix):
             if not self.is_embedding:
                 del self._weight
 
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self(torch.eye(self._shape[1], dtype=self._dtype))[:, first_row : first_row + count].T
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         # One row alone takes another path in oneDNN, which rounds differently.
         padded = x.repeat(2, 1) if len(x) == 1 else x
         return torch.ops.mkldnn._linear_pointwise(padded, self._packed, None, "none", [], "")[: len(x)]
+
+
+class SeparateMatrices(ExpertMatrices):
+    def __init__(self, matrices: list[Matrix]) -> None:
+        self.matrices = matrices
+
+    def __call__(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        shares = zip(self.matrices, x.tensor_split(ends[:-1].tolist()), strict=True)
+        return torch.cat([matrix(rows) for matrix, rows in shares if len(rows)])
 
 
 class CpuKernels(Kernels):
@@ -66,6 +81,11 @@ class CpuKernels(Kernels):
         if dtype == torch.bfloat16 and has_bf16(device):
             return OneDnnMatrix(outputs, inputs, dtype)
         return PanelMatrix(self._library, outputs, inputs, dtype)
+
+    def expert_matrices(
+        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device
+    ) -> ExpertMatrices:
+        return SeparateMatrices([self.matrix(outputs, inputs, dtype, device) for _ in range(experts)])
 
     def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float

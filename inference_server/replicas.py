@@ -1,0 +1,61 @@
+"""The engine processes of one host: `replicas` engines of `tensor` processes each."""
+
+import itertools
+import os
+import tempfile
+from functools import partial
+
+import zmq
+
+from inference_server.launch import EngineLaunch, Launch
+from inference_server.processes import Child, Supervisor
+from inference_server.transport.protocol import CODEC, EngineFailed
+
+
+class Replicas:
+    def __init__(self, supervisor: Supervisor, launch: Launch) -> None:
+        self.supervisor, self.launch = supervisor, launch
+        self.processes: list[Child] = []
+        self._team_numbers = itertools.count()
+        self._start()
+
+    @property
+    def leader_pids(self) -> list[int]:
+        return [child.pid for child in self.processes[:: self.launch.config.tensor]]
+
+    def restart(self) -> None:
+        for child in self.processes:
+            child.expected_to_exit = True  # or one's end would count as the failure of its team
+        for child in self.processes:
+            self.supervisor.stop(child, seconds=0)
+            self._report([child], child, child.failure or "the engine was restarted")
+        self._start()
+
+    def _start(self) -> None:
+        launch, config = self.launch, self.launch.config
+        inherited = [] if launch.bucket_fd is None else [launch.bucket_fd]
+        devices = iter(config.devices or itertools.count())
+        self.processes = []
+        for _ in range(config.replica_count):
+            team: list[Child] = []
+            rendezvous = self.supervisor.folder / f"team-{next(self._team_numbers)}"
+            for rank in range(config.tensor):
+                details, report = EngineLaunch(launch, next(devices), rank, rendezvous), partial(self._report, team)
+                entry = "inference_server.engine.process:main"
+                team.append(self.supervisor.spawn("engine", entry, details, inherited, report))
+            self.processes += team
+
+    def _report(self, team: list[Child], failed: Child, cause: str) -> None:
+        """The coordinator knows an engine by its first process."""
+        with zmq.Context() as context, context.socket(zmq.DEALER) as messenger:
+            messenger.linger = 200
+            messenger.connect(self.launch.engine_address)
+            messenger.send(CODEC.encode(EngineFailed((team[0] if team else failed).pid, cause)))
+
+
+def anonymous_memory() -> int:
+    """Memory without a name, which the system frees with its last user: no exit can leave it behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("weights")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
