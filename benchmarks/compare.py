@@ -13,7 +13,7 @@ from benchmarks import rollout_rate
 from benchmarks.whole_step import time_ours, time_trl
 from benchmarks.workloads import Workload, gsm8k_problems, load_workload, random_problems
 from inference_server.hardware import choose_device, choose_dtype
-from inference_server.processes import limit_spinning
+from inference_server.processes import tune_torch
 
 PARTS = ("short", "long", "rollout", "scaling")
 
@@ -61,7 +61,7 @@ def compare_rollouts(workload: Workload, peer_url: str | None) -> None:
     _say("\nRollout with log-probabilities, short workload")
     _say(f"  over HTTP      {(served := rollout_rate.rate_over_http(workload)):.0f} tokens/s")
     for name, measure in (("engine alone", rollout_rate.rate_of_engine), ("matmul limit", rollout_rate.matmul_limit)):
-        with ProcessPoolExecutor(1, get_context("spawn"), limit_spinning) as fresh_process:
+        with ProcessPoolExecutor(1, get_context("spawn"), tune_torch) as fresh_process:
             rate = fresh_process.submit(measure, workload).result()
         _say(f"  {name}   {rate:.0f} tokens/s; HTTP reaches {served / rate:.0%} of it")
     if peer_url:

@@ -16,6 +16,7 @@ from megatron_rl.run.folder import read_metrics
 
 # The allocator settings that we make for ourselves. They save TRL up to a third of its time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_TOP_PAD_": str(2**28)}
+_KEEP_FREED_MEMORY["THP_MEM_ALLOC_ENABLE"] = "1"
 
 
 @dataclass(frozen=True)

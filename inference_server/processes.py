@@ -43,9 +43,11 @@ class Child:
         return self.process.pid
 
 
-def limit_spinning() -> None:
-    """Call before torch is imported. OpenMP's threads otherwise spin for milliseconds before they sleep, which
-    makes a step many times slower whenever another process wants a core."""
+def tune_torch() -> None:
+    """Call before torch is imported."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
+    # OpenMP's threads otherwise spin for milliseconds before they sleep, which makes a step many times slower
+    # whenever another process wants a core.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
@@ -182,7 +184,7 @@ def _report_path(folder: Path, pid: int) -> Path:
 def _run_child() -> None:
     entry, folder = sys.argv[1], Path(sys.argv[2])
     faulthandler.enable()
-    limit_spinning()
+    tune_torch()
     # The pipe moves off stdin, so that user code and its subprocesses cannot read from it.
     parent = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -18,7 +18,8 @@ from megatron_rl.backend.weights import gather_weights, load_weights
 from megatron_rl.backend.world import data_parallel_rank, reports_results
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
-from megatron_rl.packing import PackedBatch, pack, split_turns
+from megatron_rl.micro_batches import plan_ranks
+from megatron_rl.packing import PackedBatch, pack
 from megatron_rl.run.statistics import Metrics
 from rollout.trajectory import Group
 
@@ -100,14 +101,12 @@ class Learner:
             units = [[turn] for episode in episodes for turn in episode.turns]
         if not units:
             return []
-        budget = self._config.trainer.micro_batch_tokens or (8192 if self.device.type == "cuda" else 1280)
+        budget = self._config.trainer.token_budget(self.device.type)
         multiple_of = parallel.tensor if self.policy.model.config.sequence_parallel else 1
-        batches = [pack(turns, multiple_of) for turns in split_turns(units, budget, at_least=parallel.data)]
-        shares: list[list[PackedBatch]] = [[] for _ in range(parallel.data)]
-        for batch in sorted(batches, key=lambda batch: -len(batch.token_ids)):
-            min(shares, key=lambda share: sum(len(other.token_ids) for other in share)).append(batch)
+        plans = plan_ranks(units, budget, parallel.data)
+        own = [batch for stretch in plans[data_parallel_rank()] for batch in stretch.pack(multiple_of)]
         # A rank with nothing to train still has to join the gradient reduction, and to lend its experts to each pass.
-        own, passes = shares[data_parallel_rank()], max(map(len, shares)) if parallel.expert > 1 else 1
+        passes = max(sum(len(stretch.batches) for stretch in plan) for plan in plans) if parallel.expert > 1 else 1
         return [batch.to(self.device) for batch in own + [pack([], multiple_of)] * (passes - len(own))]
 
 

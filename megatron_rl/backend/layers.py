@@ -10,12 +10,15 @@ from megatron.core.transformer.mlp import MLP
 
 from inference_server.model.architecture import Architecture
 from megatron_rl.kernels import choose_kernels
+from megatron_rl.packing import PackedBatch, Trunk
 
 
 @dataclass(frozen=True)
 class NodeContext:
     """Travels as Megatron's `attention_bias`, which reaches each layer untouched, in a recomputation too."""
 
+    batch: PackedBatch
+    forward_only: bool
     rotations: torch.Tensor
     routing: torch.Tensor | None  # [this rank's nodes, layers, active experts]
 
@@ -48,9 +51,35 @@ class TreeAttention(torch.nn.Module):
         **_: Any,
     ) -> torch.Tensor:
         query, key, value = (heads.squeeze(1) for heads in (query, key, value))  # from [nodes, 1, heads, head_dim]
+        if trunk := attention_bias.batch.trunk:
+            key, value = self._through_trunk(torch.stack([key, value]), trunk, attention_bias)
         kernels = choose_kernels(query.device, query.dtype)
         attended = kernels.attention(query, key, value, attention_bias.rotations, subtree_ends)
         return attended.flatten(1).unsqueeze(1)
+
+    def _through_trunk(self, heads: torch.Tensor, trunk: Trunk, context: NodeContext) -> torch.Tensor:
+        """From and to [keys and values, nodes, heads, head_dim]."""
+
+        def owe(gradient: torch.Tensor) -> None:
+            trunk.gradients[self] = gradient.float() + trunk.gradients.get(self, 0)
+
+        def settle(gradient: torch.Tensor) -> torch.Tensor:
+            del trunk.heads[self]
+            total = gradient.clone()
+            total[:, : trunk.length] += trunk.gradients.pop(self)
+            return total
+
+        if context.batch.role == "lend":
+            trunk.heads[self] = heads[:, : trunk.length].detach().clone()
+        elif context.batch.role == "borrow":
+            borrowed = trunk.heads[self].detach().requires_grad_()
+            borrowed.register_hook(owe)
+            return torch.cat([borrowed, heads], dim=1)
+        elif context.forward_only:
+            del trunk.heads[self]
+        elif heads.requires_grad:  # not in the first of a recomputed layer's two passes
+            heads.register_hook(settle)
+        return heads
 
 
 class Router(torch.nn.Module):

@@ -8,6 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from inference_server.model.architecture import Architecture
 from inference_server.model.rope import rope_frequencies
@@ -30,7 +31,7 @@ class TreeGPT(GPTModel):
             attention.q_layernorm = attention.k_layernorm = RMSNorm
         super().__init__(
             config,
-            layer,
+            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=RMSNorm),
             vocab_size=shape.vocab_size + -shape.vocab_size % parallel.tensor,
             max_sequence_length=shape.max_context,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -38,8 +39,6 @@ class TreeGPT(GPTModel):
             share_embeddings_and_output_weights=shape.tied_output,
             position_embedding_type="none",  # GPTModel's own RoPE ignores position ids, and a tree needs them
         )
-        if self.post_process:
-            self.decoder.final_layernorm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
         for built in self.decoder.layers:
             if shape.experts:
                 built.mlp.router = Router(built, shape)
@@ -55,7 +54,8 @@ class TreeGPT(GPTModel):
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         embedded = self.embedding(batch.token_ids[None], None) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.frequencies)
-        context = NodeContext(torch.cat([angles.cos(), angles.sin()], dim=1), self._own_routing(batch))
+        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        context = NodeContext(batch, not torch.is_grad_enabled(), rotations, self._own_routing(batch))
         hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
         if not self.post_process:
             return hidden

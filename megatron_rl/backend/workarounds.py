@@ -29,6 +29,7 @@ def import_megatron() -> None:
     """Loads all that we use up front, since `run_on_cpu` can only reach modules that are loaded."""
     # Megatron warns of each optional library that is absent, and of its own deprecated defaults.
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")  # about Megatron's calls
     logging.getLogger("megatron").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -85,11 +85,14 @@ class OptimizerConfig(Section):
 
 class TrainerConfig(Section):
     micro_batch_tokens: int | None = Field(
-        None, ge=1, description="Most tokens in one forward pass: 1280 on CPU, 8192 on a GPU."
+        None, ge=1, description="Most tokens in one forward pass: 768 on CPU, 8192 on a GPU."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     offload_optimizer: bool = Field(False, description="Keep Adam's moments in CPU memory between updates.")
     verify_handoff: bool = Field(False, description="After each hand-off, compare every weight in every engine.")
+
+    def token_budget(self, device_type: str) -> int:
+        return self.micro_batch_tokens or (8192 if device_type == "cuda" else 768)
 
 
 class ParallelConfig(Section):

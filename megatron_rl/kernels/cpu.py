@@ -80,9 +80,9 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, library: Library, query: torch.Tensor, key: torch.Tensor, *rest: torch.Tensor
     ) -> torch.Tensor:
-        nodes, heads, head_dim = query.shape
+        (queries, heads, head_dim), (nodes, kv_heads, _) = query.shape, key.shape
         output, normalizers = torch.empty_like(query), torch.empty(heads, nodes)
-        ctx.library, ctx.sizes = library, (nodes, heads, key.shape[1], head_dim)
+        ctx.library, ctx.sizes = library, (nodes, nodes - queries, heads, kv_heads, head_dim)
         library("tree_attention", output, normalizers, query, key, *rest, *ctx.sizes)
         ctx.save_for_backward(output, normalizers, query, key, *rest)
         return output

@@ -32,11 +32,16 @@ class Kernels:
     def attention(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rotations: torch.Tensor, ends: torch.Tensor
     ) -> torch.Tensor:
-        """RoPE, then attention over the prefix tree. Heads are [nodes, heads, head_dim], in and out."""
+        """RoPE, then attention over the prefix tree. Heads are [nodes, heads, head_dim], in and out.
+
+        Where there are fewer queries than keys, they are the last nodes'.
+        """
+        borrowed = len(key) - len(query)
+        query = F.pad(query, (0, 0, 0, 0, borrowed, 0)) if borrowed else query
         cos, sin = rotations[:, None].chunk(2, dim=-1)
         query, key = (rotate(heads, cos, sin).to(value.dtype) for heads in (query, key))
         query, key, value = (heads.transpose(0, 1)[None] for heads in (query, key, value))
-        return tree_attention(query, key, value, ends)[0].transpose(0, 1)
+        return tree_attention(query, key, value, ends)[0].transpose(0, 1)[borrowed:]
 
     def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         """Stacked, for each row: its peak score, and with s = score - peak, the sums of e^s and of s e^s."""

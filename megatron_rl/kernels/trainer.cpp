@@ -83,12 +83,12 @@ constexpr Size QUERY_VECTORS = LANES == 16 ? 2 : 3, QUERIES = QUERY_VECTORS * LA
 struct Tree {
     const int64_t* ends;
     const float* rotations;
-    Size nodes, heads, kv_heads, head_dim, width;
+    Size nodes, borrowed, heads, kv_heads, head_dim, width;  // the first `borrowed` nodes have no queries
     float scale;
     Scratch keys, values;  // [kv_heads, nodes, width], the keys rotated
 
-    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim)
-        : ends(ends), rotations(rotations), nodes(nodes), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
+    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim)
+        : ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
           width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), keys(kv_heads * nodes * width), values(kv_heads * nodes * width) {
 #pragma omp parallel for
         for (Size node = 0; node < nodes; node++)
@@ -99,7 +99,8 @@ struct Tree {
             }
     }
 
-    Size tiles() const { return round_up(nodes, QUERIES) / QUERIES; }
+    Size tiles() const { return round_up(nodes - borrowed, QUERIES) / QUERIES; }
+    Size query_at(Size node, Size head) const { return ((node - borrowed) * heads + head) * head_dim; }
     Size kv_head(Size head) const { return head / (heads / kv_heads); }
 
     // Calls visit(first key, count) for the nodes that the tile sees, stepping over every other subtree whole.
@@ -123,7 +124,7 @@ struct Tree {
     void gather(float* rows, float* columns, const Element* from, Size head, Size first, bool is_query) const {
         memset(rows, 0, QUERIES * width * sizeof(float));
         for (Size node = first; node < least(first + QUERIES, nodes); node++) {
-            const Element* in = from + (node * heads + head) * head_dim;
+            const Element* in = from + query_at(node, head);
             if (is_query) rotate(rows + (node - first) * width, in, rotations + node * head_dim, head_dim, 1, scale);
             else convert(rows + (node - first) * width, in, head_dim);
         }
@@ -146,14 +147,14 @@ struct Tree {
 };
 
 // `normalizers` is [heads, nodes]: the log-sum-exp of each query's scores.
-KERNEL void tree_attention(Element* out, float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, heads, kv_heads, head_dim);
+KERNEL void tree_attention(Element* out, float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim);
 #pragma omp parallel
     {
         Scratch rows(QUERIES * tree.width), queries(head_dim * QUERIES), sums(head_dim * QUERIES), scores(KEYS * QUERIES);
 #pragma omp for collapse(2) schedule(dynamic, 4)
         for (Size head = 0; head < heads; head++)
-            for (Size first = 0; first < nodes; first += QUERIES) {
+            for (Size first = borrowed; first < nodes; first += QUERIES) {
                 const Size base = tree.kv_head(head) * nodes;
                 Vector peaks[QUERY_VECTORS], totals[QUERY_VECTORS] = {};
                 for (Vector& peak : peaks) peak = splat(-1e30f);
@@ -183,15 +184,15 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
                 for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
                     const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
                     for (Size d = 0; d < head_dim; d++) rows[d] = sums[d * QUERIES + q] * inverse;
-                    convert(out + ((first + q) * heads + head) * head_dim, rows.values, head_dim);
+                    convert(out + tree.query_at(first + q, head), rows.values, head_dim);
                     normalizers[head * nodes + first + q] = peaks[q / LANES][q % LANES] + logf(total);
                 }
             }
     }
 }
 
-KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element* of_value, const Element* of_out, const Element* out, const float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, heads, kv_heads, head_dim);
+KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element* of_value, const Element* of_out, const Element* out, const float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim);
     const Size width = tree.width, tasks = heads * tree.tiles(), threads = least(omp_get_max_threads(), tasks);
     // Each thread takes a fixed run of (head, tile) pairs, and sums for the keys and values in a buffer of its own.
     struct Share {
@@ -208,14 +209,14 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
         Scratch query_rows(QUERIES * width), queries(head_dim * QUERIES), incoming_rows(QUERIES * width), incoming(head_dim * QUERIES);
         Scratch sums(head_dim * QUERIES), weights(KEYS * QUERIES), slopes(KEYS * QUERIES), normalizer(QUERIES), along(QUERIES);
         for (Size task = begin; task < end; task++) {
-            const Size head = task / tree.tiles(), first = task % tree.tiles() * QUERIES, base = tree.kv_head(head) * nodes;
+            const Size head = task / tree.tiles(), first = borrowed + task % tree.tiles() * QUERIES, base = tree.kv_head(head) * nodes;
             float* of_keys = share.sums + (tree.kv_head(head) - share.first_kv_head) * 2 * nodes * width;
             tree.gather(query_rows, queries, query, head, first, true);
             tree.gather(incoming_rows, incoming, of_out, head, first, false);
             for (Size q = 0; q < QUERIES; q++) {
                 Vector dots = {};
                 for (Size d = 0; d < head_dim && first + q < nodes; d += LANES)
-                    dots += load(incoming_rows + q * width + d) * load(out + ((first + q) * heads + head) * head_dim + d, head_dim - d);
+                    dots += load(incoming_rows + q * width + d) * load(out + tree.query_at(first + q, head) + d, head_dim - d);
                 along[q] = sum_of(dots), normalizer[q] = first + q < nodes ? normalizers[head * nodes + first + q] : 0;
             }
             memset(sums, 0, head_dim * QUERIES * sizeof(float));
@@ -235,7 +236,7 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
             });
             for (Size node = first; node < least(first + QUERIES, nodes); node++) {
                 for (Size d = 0; d < head_dim; d++) query_rows[d] = sums[d * QUERIES + node - first];
-                rotate(of_query + (node * heads + head) * head_dim, query_rows.values, rotations + node * head_dim, head_dim, -1, tree.scale);
+                rotate(of_query + tree.query_at(node, head), query_rows.values, rotations + node * head_dim, head_dim, -1, tree.scale);
             }
         }
     }

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 from inference_server.model.files import resolve_model
-from inference_server.processes import Supervisor, limit_spinning
+from inference_server.processes import Supervisor, tune_torch
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
 from megatron_rl.run.display import Display
@@ -18,7 +18,9 @@ from megatron_rl.run.wandb_log import WandbLog
 
 def train(config: Config) -> None:
     """Trains until `config.steps`, resuming from `config.output_dir` where that has a checkpoint."""
-    limit_spinning()
+    tune_torch()
+    if config.parallel.tensor > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps its reductions only then
     if rank := int(os.environ.get("RANK", 0)):
         from megatron_rl.run.ranks import RankLaunch, follow
 

@@ -32,7 +32,10 @@ def cases():
 
 
 def write_layout(folder, model, **settings):
-    trainer = {"micro_batch_tokens": 90, "verify_handoff": True, "recompute": True}
+    # The system prompt is a trunk that several micro-batches share.
+    tasks = {"train": "tasks.jsonl", "reward": "reward.py:share_of_a", "system_prompt": "Answer in a few letters."}
+    settings["environments"] = [tasks]
+    trainer = {"micro_batch_tokens": 70, "verify_handoff": True, "recompute": True}
     config = write_config(folder, model, steps=3, optimizer={"lr": 1e-3, "eps": 1e-6}, trainer=trainer, **settings)
     (folder / "reward.py").write_text(CHECKSUM)
     return config
@@ -97,7 +100,8 @@ def test_a_checkpoint_resumes_under_another_layout(tiny_model, tmp_path, archite
 def test_a_failing_ranks_traceback_reaches_the_others(babbler, tmp_path):
     config = write_config(tmp_path, babbler, parallel={"data": 2}, grpo={"custom_loss": "loss.py:loss"})
     (tmp_path / "loss.py").write_text(
-        "import os\ndef loss(tokens):\n    assert os.environ['RANK'] == '0', 'broken here'\n    return tokens.log_probs\n"
+        "import os\ndef loss(tokens):\n    assert os.environ['RANK'] == '0', 'broken here'\n"
+        "    return tokens.log_probs\n"
     )
     with start_training(config, launcher=TORCHRUN) as training:
         training.wait_for_step(0)

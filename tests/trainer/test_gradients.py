@@ -143,6 +143,20 @@ def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monk
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("common", [0, 50])
+def test_a_long_prefix_of_many_micro_batches_is_computed_twice(make_learner, tiny_model, recompute, common):
+    """One trunk for all where the groups share most of their prompts, and otherwise one for each."""
+    reference, trainer = load_reference(tiny_model("qwen3")), {"micro_batch_tokens": 80, "recompute": recompute}
+    prompts = [[7] * common + list(range(first, first + 55 - common)) for first in (10, 100)]
+    groups = [group_of(*(episode(reference, prompt, [n] * 21) for n in range(8))) for prompt in prompts]
+    advantages = [[1, -1, 2, 0.5, -3, 1, 1, -0.5]] * 2
+    learner = make_learner(tiny_model("qwen3"), trainer=trainer, grpo={"kl_beta": 0.1})
+    metrics = learner.update(1, groups, advantages)
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
+    assert metrics["tokens/forward"] / 2 <= 16 * 20 + (2 * 55 + 6 * 5 if common else 4 * 55 + 4)
+
+
 def test_turns_share_what_they_continue_and_branch_where_history_is_rewritten(make_learner, tiny_model):
     reference, learner = load_reference(tiny_model()), make_learner(tiny_model())
     turns = [([1, 2], [3, 4]), ([1, 2, 3, 4, 5], [6, 7]), ([1, 2, 4, 5, 6, 7, 8], [9])]

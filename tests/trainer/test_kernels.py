@@ -61,6 +61,7 @@ def test_trainer_kernel_attention(build):
         ends, head_dim = random_tree(rng), rng.choice([2, 16, 24, 64, 80])
         kv_heads, group = rng.randint(1, 3), rng.randint(1, 3)
         heads = [torch.randn(len(ends), count, head_dim).to(dtype) for count in (kv_heads * group, kv_heads, kv_heads)]
+        heads[0] = heads[0][rng.choice([0, rng.randrange(len(ends))]) :]
         angles = 6 * torch.rand(len(ends), head_dim // 2)
         assert_same_function(
             kernels.attention, REFERENCE.attention, heads, torch.cat([angles.cos(), angles.sin()], 1), ends

@@ -1,10 +1,12 @@
 import itertools
+from unittest.mock import patch
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.packing import TrainedTurn, pack, split_turns
+from megatron_rl import micro_batches
+from megatron_rl.packing import TrainedTurn, pack
 from rollout.trajectory import Turn
 
 # Few symbols, so that sequences often share a start, contain each other or are equal.
@@ -21,6 +23,10 @@ TURNS = st.lists(st.tuples(IDS, IDS), min_size=1, max_size=10).map(numbered)
 
 def tree_size(turns):
     return len({tuple(turn.inputs[:end]) for turn in turns for end in range(1, len(turn.inputs) + 1)})
+
+
+def split_turns(units, budget):
+    return [batch for stretch in micro_batches.plan_ranks(units, budget, 1)[0] for batch in stretch.batches]
 
 
 def dense_mask(batch):
@@ -64,3 +70,25 @@ def test_the_turns_of_a_unit_stay_together(turns, budget):
         whole = [unit for unit in units if unit[0] in batch]
         assert sorted(t.first_term for t in batch) == [t.first_term for unit in whole for t in unit]
         assert tree_size(batch) <= budget or len(whole) == 1
+
+
+@given(TURNS, IDS, st.integers(1, 12), st.integers(1, 3), st.integers(1, 2))
+def test_trunks_only_save_tokens_and_every_term_is_packed_once(turns, start, budget, ranks, unit_size):
+    turns = numbered([(start + t.turn.prompt_token_ids, t.turn.generation_token_ids) for t in turns])
+    units = [turns[first : first + unit_size] for first in range(0, len(turns), unit_size)]
+
+    def packed():
+        plans = micro_batches.plan_ranks(units, budget, ranks)
+        return [batch for plan in plans for stretch in plan for batch in stretch.pack(1)]
+
+    with patch.object(micro_batches, "_SHORTEST_TRUNK", 1):
+        batches = packed()
+    assert sum(len(batch.token_ids) for batch in batches) <= sum(len(batch.token_ids) for batch in packed())
+    terms = torch.cat([batch.terms for batch in batches]).tolist()
+    assert sorted(terms) == list(range(sum(len(t.turn.generation_token_ids) for t in turns)))
+    for batch in batches:
+        assert batch.nodes.min() >= 0
+        if batch.role == "lend":
+            lent = batch.token_ids[: batch.trunk.length].tolist()
+        if batch.trunk:
+            assert all(t.inputs[: len(lent)] == lent for t in turns if t.first_term in batch.terms)
