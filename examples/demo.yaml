@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/demo
 seed: 0
-steps: 6
+steps: 12
 
 environments:
   - name: sums

@@ -1,8 +1,11 @@
 """Chooses device and precision, and sizes memory."""
 
 import ctypes
+import math
+import mmap
 import os
 import platform
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -48,6 +51,16 @@ def free_memory(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         return min(memory, int(text))
     return memory
+
+
+def returnable_empty(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Its memory goes back to the system with it, whatever `keep_freed_memory` has told the allocator."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):  # Linux only
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def keep_freed_memory() -> None:

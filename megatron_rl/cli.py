@@ -5,11 +5,16 @@ import importlib
 import signal
 import sys
 
+from inference_server.processes import ChildFailed
+from megatron_rl.errors import Interrupted, RunFailed
+
 _COMMANDS = {
+    "init": ("init", "Write a config, a data file and a reward function to start from"),
     "train": ("train", "Train a model with GRPO; the same command again resumes"),
     "serve": ("serve", "Serve a model behind an OpenAI-style API"),
     "eval": ("evaluate", "Score a model, a checkpoint or a server on a config's tasks"),
     "bench": ("bench", "Measure the throughput and latency of an OpenAI-style server"),
+    "report": ("report", "Write a run's curves and rollouts as one HTML file"),
     "export": ("export", "Turn a checkpoint into a Hugging Face folder"),
 }
 
@@ -26,13 +31,9 @@ def main(argv: list[str] | None = None) -> int:
     # Only the chosen command is imported, so that help and config errors come at once.
     command = importlib.import_module(f"megatron_rl.commands.{_COMMANDS[argv[0]][0]}")
     command.add_arguments(commands.choices[argv[0]])
-    arguments = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
-
-    from inference_server.processes import ChildFailed
-    from megatron_rl.errors import Interrupted, RunFailed
-
+    parse = getattr(command, "parse_arguments", argparse.ArgumentParser.parse_intermixed_args)
     try:
-        return command.run(arguments)
+        return command.run(parse(commands.choices[argv[0]], argv[1:]))
     except ValueError as error:
         return _fail(f"error: {error}", 2)
     except (ChildFailed, RunFailed) as error:

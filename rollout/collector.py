@@ -1,6 +1,8 @@
 """Turns a group's index into a scored group, by way of the model's server."""
 
 import asyncio
+import itertools
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
@@ -14,6 +16,9 @@ from rollout.schedule import derive_seed, interleave
 from rollout.task_set import TaskSet
 from rollout.trajectory import Group, Row
 from rollout.user_code import UserLoop
+
+_SHOWN_COLUMNS, _SHOWN_CHARACTERS = 16, 400
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")  # in an object's repr, it would differ between runs
 
 
 class Collector:
@@ -102,4 +107,14 @@ class Collector:
             tasks.health.record_too_long(task_id, str(error))
             return Group(index, tasks.config.name, task_id, [])
         tasks.health.record_group(trajectories, training)
-        return Group(index, tasks.config.name, task_id, trajectories)
+        return Group(index, tasks.config.name, task_id, trajectories, _in_short(assignment.row))
+
+
+def _in_short(row: Row) -> dict[str, str]:
+    """Both ends of a long cell, since a worked solution ends with its answer."""
+    shown = {}
+    for name, value in itertools.islice(row.items(), _SHOWN_COLUMNS):
+        text, half = str(value), _SHOWN_CHARACTERS // 2
+        text = text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
+        shown[str(name)] = _ADDRESS.sub("", text).encode(errors="replace").decode()
+    return shown

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from rollout.data.source import HubSource
-from rollout.plugins import ObjectReference, resolve_path, resolve_reference
+from rollout.plugins import ObjectReference, excuse_missing, resolve_path, resolve_reference
 
 MAX_TOP_K = 1024
 BUILT_IN_REWARDS = ("last_number", "exact_match", "math", "countdown")
@@ -71,7 +71,7 @@ def _data_source(value: str, info: ValidationInfo) -> str:
         folder = resolve_path(hub.name, info)
         return str(hub._replace(name=str(folder)) if folder.is_dir() else hub)
     path = resolve_path(value, info)
-    if not value.strip() or not path.exists():
+    if not value.strip() or not (path.exists() or excuse_missing(path, info)):
         hint = f"; for a Hugging Face data set write hf:{value}" if value.count("/") == 1 and not path.suffix else ""
         raise ValueError(f"there is no file or folder {path}{hint}")
     return str(path)

@@ -20,6 +20,13 @@ def resolve_path(text: str, info: ValidationInfo) -> Path:
     return path if path.exists() or as_posix == text else resolve_path(as_posix, info)
 
 
+def excuse_missing(path: Path, info: ValidationInfo) -> bool:
+    """Where the validation context has a `missing` list, a file that is not there goes on it and is no error."""
+    if (missing := (info.context or {}).get("missing")) is not None and path not in missing:
+        missing.append(path)
+    return missing is not None
+
+
 def resolve_reference(reference: str, info: ValidationInfo) -> str:
     """Checks the form of a reference and makes its file absolute. Nothing is imported."""
     where, _, name = reference.strip().rpartition(":")

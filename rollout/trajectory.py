@@ -51,3 +51,4 @@ class Group:
     env: str
     task_id: str
     trajectories: list[Trajectory]
+    task: dict[str, str] = field(default_factory=dict)  # its columns in short, for whoever reads the rollouts

@@ -10,7 +10,7 @@ from inference_server.engine.graphs import DecodeGraphs
 from inference_server.engine.orders import ORDERS, Forward, Release
 from inference_server.engine.scheduler import Plan
 from inference_server.engine.sequence import Sequence
-from inference_server.hardware import free_memory
+from inference_server.hardware import free_memory, returnable_empty
 from inference_server.kernels.layout import LayerCache, StepBatch
 from inference_server.model.decoder import Decoder
 from inference_server.model.team import broadcast_frame
@@ -74,7 +74,7 @@ class Runner:
     def _allocate(self) -> None:
         model, shape, size = self._model, self._model.own_shape, self._block_size
         blocks = self.blocks + 1  # the spare block is for the graphs' padding
-        empty = partial(torch.empty, dtype=model.dtype, device=model.device)
+        empty = partial(returnable_empty, dtype=model.dtype, device=model.device)
         self._cache = [
             LayerCache(
                 keys=empty(blocks, shape.kv_heads, shape.head_dim, size),

@@ -9,17 +9,22 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def resolve_model(name: str, weights: bool = True) -> Path:
-    """The local folder of `name`, a folder or a hub name. With `weights` false, they are not downloaded."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise ValueError(f"model: there is no folder {name}")
-        folder = _download(name, _DESCRIPTION + _WEIGHTS * weights)
+    """Raises ValueError unless the folder holds a model."""
+    folder = find_files(name, weights)
     if not (folder / "config.json").is_file():
         raise ValueError(f"model: {name} has no config.json")
     if weights and not fnmatch.filter(os.listdir(folder), _WEIGHTS[0]):
         raise ValueError(f"model: {name} has no model*.safetensors; no other weight format is read")
-    return folder.absolute()
+    return folder
+
+
+def find_files(name: str, weights: bool = False) -> Path:
+    """The local folder of `name`, a folder or a hub name. With `weights` false, they are not downloaded."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.absolute()
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ValueError(f"model: there is no folder {name}")
+    return _download(name, _DESCRIPTION + _WEIGHTS * weights)
 
 
 def _download(name: str, patterns: list[str]) -> Path:

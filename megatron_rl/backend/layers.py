@@ -1,6 +1,8 @@
 """The parts of a Megatron layer that run on our kernels. Megatron keeps the parallel linear layers between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,21 @@ class NodeContext:
     routing: torch.Tensor | None  # [this rank's nodes, layers, active experts]
 
 
+class EmbeddingRows(torch.autograd.Function):
+    """Zero for ids of other ranks. Its gradient goes to the rows used, not through a whole second vocabulary."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.weight, ctx.rows = weight, rows.clamp(0, len(weight) - 1)
+        ctx.here = (ctx.rows == rows)[:, None]
+        return weight[ctx.rows] * ctx.here
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        ctx.weight.main_grad.index_add_(0, ctx.rows, gradient.float() * ctx.here)
+        return None, None
+
+
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
@@ -32,7 +49,7 @@ class RMSNorm(torch.nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return choose_kernels(x.device, x.dtype).rms_norm(x, self.weight, self.eps)
+        return _cheap(partial(choose_kernels(x.device, x.dtype).rms_norm, x, self.weight, self.eps))
 
 
 class TreeAttention(torch.nn.Module):
@@ -109,4 +126,25 @@ class Router(torch.nn.Module):
 class GatedMLP(MLP):
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         gate_up = self.linear_fc1(hidden_states)[0]
-        return self.linear_fc2(choose_kernels(gate_up.device, gate_up.dtype).swiglu(gate_up))
+        return self.linear_fc2(_cheap(partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)))
+
+
+def recomputing_cheap_results() -> torch.autograd.graph.saved_tensors_hooks:
+    """Norms and gates are a third of what a backward pass needs, and take next to no time to compute again."""
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor | Callable[[], torch.Tensor]:
+        whole = tensor if tensor._base is None else tensor._base  # Megatron passes views on
+        same = whole.shape == tensor.shape and whole.stride() == tensor.stride()
+        return (same and vars(whole).get("compute")) or tensor.detach()
+
+    def unpack(saved: torch.Tensor | Callable[[], torch.Tensor]) -> torch.Tensor:
+        with torch.no_grad():
+            return saved if isinstance(saved, torch.Tensor) else saved()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _cheap(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    result = compute()
+    vars(result)["compute"] = compute
+    return result

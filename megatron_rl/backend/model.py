@@ -12,7 +12,15 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from inference_server.model.architecture import Architecture
 from inference_server.model.rope import rope_frequencies
-from megatron_rl.backend.layers import GatedMLP, NodeContext, RMSNorm, Router, TreeAttention
+from megatron_rl.backend.layers import (
+    EmbeddingRows,
+    GatedMLP,
+    NodeContext,
+    RMSNorm,
+    Router,
+    TreeAttention,
+    recomputing_cheap_results,
+)
 from megatron_rl.backend.output_layer import VocabularyShard, sampled_log_probs
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.packing import PackedBatch
@@ -52,11 +60,12 @@ class TreeGPT(GPTModel):
         self._vocabulary = VocabularyShard(first_id, min(rows, shape.vocab_size - first_id), group)
 
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        embedded = self.embedding(batch.token_ids[None], None) if self.pre_process else None
+        embedded = self._embed(batch.token_ids) if self.pre_process else None
         angles = torch.outer(batch.positions.float(), self.frequencies)
         rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
         context = NodeContext(batch, not torch.is_grad_enabled(), rotations, self._own_routing(batch))
-        hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
+        with recomputing_cheap_results():
+            hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:
@@ -65,6 +74,12 @@ class TreeGPT(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
         return sampled_log_probs(hidden.squeeze(1), weight, batch, self._vocabulary)
+
+    def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        own = EmbeddingRows.apply(self.embedding.word_embeddings.weight, token_ids - self._vocabulary.first_id)[:, None]
+        if self.config.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(own)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(own)
 
     def _own_routing(self, batch: PackedBatch) -> torch.Tensor | None:
         if not self.replays_routing or not batch.routing.numel():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from inference_server.hardware import returnable_empty
 from megatron_rl.backend.workarounds import add_weight_gradient
 from megatron_rl.kernels import choose_kernels
 from megatron_rl.kernels.reference import SoftmaxGradient
@@ -104,7 +105,9 @@ def _chunks(
 
 def _logits(hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard) -> torch.Tensor:
     """-inf for the ids that the sampler had cut."""
-    logits = hidden @ weight[: shard.size].T
+    # Apart from the heap, which blocks of this size would leave full of holes.
+    logits = returnable_empty(len(hidden), shard.size, dtype=hidden.dtype, device=hidden.device)
+    torch.mm(hidden, weight[: shard.size].T, out=logits)
     if kept_ids.shape[1]:
         columns = kept_ids - shard.first_id
         columns = columns.masked_fill((columns < 0) | (columns >= shard.size), shard.size)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from inference_server.model.architecture import EMBEDDING, FINAL_NORM, OUTPUT
+from inference_server.model.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
 from inference_server.model.weight_files import WeightFiles
 from megatron_rl.backend.model import TreeGPT, stage_sizes
 
@@ -27,6 +27,10 @@ class _Parameter:
     def is_here(self) -> bool:
         here = (None, parallel_state.get_expert_model_parallel_rank())
         return self.stage == parallel_state.get_pipeline_model_parallel_rank() and self.expert_rank in here
+
+    def separate(self, whole: torch.Tensor, rows: list[int]) -> Iterator[tuple[str, torch.Tensor]]:
+        parts = whole.unflatten(0, (self.groups, -1)).split([count // self.groups for count in rows], dim=1)
+        return zip(self.sources, (part.flatten(0, 1) for part in parts), strict=True)
 
 
 @torch.no_grad()
@@ -60,8 +64,7 @@ def gather_weights(model: TreeGPT) -> Iterator[tuple[str, torch.Tensor]]:
             dist.broadcast(whole, group=experts, group_src=parameter.expert_rank)
         if stages.size() > 1:
             dist.broadcast(whole, group=stages, group_src=parameter.stage)
-        parts = whole.unflatten(0, (parameter.groups, -1)).split([count // parameter.groups for count in rows], dim=1)
-        yield from zip(parameter.sources, (part.flatten(0, 1) for part in parts), strict=True)
+        yield from parameter.separate(whole, rows)
 
 
 def _join_shards(shard: torch.Tensor, split: int | None) -> torch.Tensor:
@@ -74,8 +77,15 @@ def _join_shards(shard: torch.Tensor, split: int | None) -> torch.Tensor:
 
 
 def _parameters(model: TreeGPT, tied_copy: bool) -> Iterator[_Parameter]:
-    shape, ranks = model.shape, model.config.tensor_model_parallel_size
-    last = model.config.pipeline_model_parallel_size - 1
+    config = model.config
+    layout = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size, config.expert_model_parallel_size)
+    return parameter_table(model.shape, *layout, tied_copy)
+
+
+def parameter_table(
+    shape: Architecture, ranks: int = 1, stages: int = 1, expert_ranks: int = 1, tied_copy: bool = False
+) -> Iterator[_Parameter]:
+    last = stages - 1
     yield _Parameter("embedding.word_embeddings.weight", 0, [EMBEDDING], split=0)
     yield _Parameter("decoder.final_layernorm.weight", last, [FINAL_NORM])
     if not shape.tied_output or (last and tied_copy):
@@ -93,7 +103,7 @@ def _parameters(model: TreeGPT, tied_copy: bool) -> Iterator[_Parameter]:
         layer.append(_Parameter(f"self_attention.{x}_layernorm.weight", 0, [f"self_attn.{x}_norm.weight"]))
     mlps: list[tuple[str, str, int | None]] = [] if shape.experts else [("mlp", "mlp", None)]
     for expert in range(shape.experts):
-        holder, local = divmod(expert, shape.experts // model.config.expert_model_parallel_size)
+        holder, local = divmod(expert, shape.experts // expert_ranks)
         mlps.append((f"mlp.experts.local_experts.{local}", f"mlp.experts.{expert}", holder))
     for ours, theirs, owner in mlps:
         sources = [f"{theirs}.gate_proj.weight", f"{theirs}.up_proj.weight"]
@@ -102,7 +112,7 @@ def _parameters(model: TreeGPT, tied_copy: bool) -> Iterator[_Parameter]:
     if shape.experts:
         layer.append(_Parameter("mlp.router.weight", 0, ["mlp.gate.weight"]))
 
-    places = [(stage, index) for stage, size in enumerate(stage_sizes(shape.layers, last + 1)) for index in range(size)]
+    places = [(stage, index) for stage, size in enumerate(stage_sizes(shape.layers, stages)) for index in range(size)]
     for number, (stage, index) in enumerate(places):
         for parameter in layer:
             sources = [f"model.layers.{number}.{source}" for source in parameter.sources]

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if args.url:
             groups = asyncio.run(_on_server(collector, args.url, args.model))
         else:
-            groups = _on_model(collector, config, args.model or config.model)
+            groups = _on_model(collector, config, args.model)
     except (EndpointError, TooManyUnscored) as error:
         raise RunFailed(str(error)) from error
 
@@ -89,15 +89,19 @@ async def _on_server(collector: Collector, url: str, model: str | None) -> list[
         return await collector.evaluate(or_training_tasks=True)
 
 
-def _on_model(collector: Collector, config: Config, model: str) -> list[Group]:
+def _on_model(collector: Collector, config: Config, chosen: str | None) -> list[Group]:
     from inference_server.model.architecture import Architecture
     from inference_server.model.files import resolve_model
     from inference_server.processes import Supervisor
     from inference_server.service import InferenceService
     from megatron_rl.run.checkpoints import find_checkpoint
+    from megatron_rl.run.initial_model import initial_model
 
+    model = chosen or config.model
     with Supervisor() as supervisor:
-        if find_checkpoint(Path(model)):
+        if not chosen and (config.architecture or config.load):
+            folder = initial_model(config.model_copy(update={"output_dir": supervisor.folder}))
+        elif find_checkpoint(Path(model)):
             from megatron_rl.run.export import export_checkpoint
 
             export_checkpoint(Path(model), folder := supervisor.folder / "model")
@@ -124,7 +128,8 @@ def _save(output: Path, groups: list[Group], summaries: dict[str, Summary]) -> N
     with (output / "transcripts.jsonl").open("w", encoding="utf-8") as file:
         for group in groups:
             for episode in group.trajectories:
-                record: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "reward": episode.reward}
+                record: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "task": group.task}
+                record["reward"] = episode.reward
                 record |= {"reward_parts": episode.reward_parts, "end_reason": episode.end_reason}
                 print(json.dumps(record | {"messages": episode.messages}), file=file)
     (output / "summary.json").write_text(json.dumps({name: asdict(it) for name, it in summaries.items()}, indent=2))

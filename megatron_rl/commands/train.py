@@ -1,26 +1,61 @@
 """`megatron-rl train`, which is also `python train_rl.py`."""
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, help="a YAML file")
+    parser.add_argument("config", nargs="?", help="a YAML file, in our form or in Megatron RL's")
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="settings that replace the file's")
     parser.add_argument("--check", action="store_true", help="validate, print the resolved config, load no weights")
+    parser.epilog = "Megatron RL's flags, such as --grpo-group-size 8, go with a config in its form or stand alone."
+
+
+def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    from megatron_rl.config.upstream.reading import split_command_line
+
+    ours, flags = split_command_line(words, own=("--check", "--help"))
+    args = parser.parse_intermixed_args(ours, argparse.Namespace(flags=flags))
+    if flags and "=" in (args.config or "") and not Path(args.config).exists():
+        args.config, args.overrides = None, [args.config, *args.overrides]
+    if not args.config and not flags:
+        parser.error("a config is required; `megatron-rl init` writes one")
+    return args
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_rl.config import dump_config, load_config
+    from megatron_rl.config.loading import dump_config, read_config
 
-    config = load_config(args.config, args.overrides)
-    if args.check:
-        from megatron_rl.run.preflight import check_config
-
-        check_config(config)
-        print(dump_config(config), end="")
-    else:
+    loaded = read_config(args.config and Path(args.config), args.overrides, args.flags, checking=args.check)
+    config, translation = loaded.config, loaded.translation
+    speaks = not int(os.environ.get("RANK", 0))
+    for warning in [*translation.warnings, *(f"{path} is missing on this machine" for path in loaded.missing)] * speaks:
+        print(f"warning: {warning}", file=sys.stderr)
+    if not args.check:
         from megatron_rl.run.launch import train
 
+        for line in translation.without_effect * speaks:
+            print(f"No effect here: {line}", flush=True)
+        os.environ.update(translation.variables)
         train(config)
+        return 0
+
+    from megatron_rl.run.memory import estimate_memory
+    from megatron_rl.run.preflight import check_config
+
+    shape = check_config(config, loaded.missing)
+    # As comments, so that the whole output is a config.
+    notes = [f"Honoured: {line}" for line in translation.honoured]
+    notes += [f"Exported: {name}={value}" for name, value in translation.variables.items()]
+    notes += [f"No effect here: {line}" for line in translation.without_effect]
+    estimate = shape and estimate_memory(config, shape)
+    print(_comments(notes), dump_config(config), _comments(estimate.lines() if estimate else []), sep="", end="")
+    if estimate and estimate.warning:
+        print(f"warning: {estimate.warning}", file=sys.stderr)
     return 0
+
+
+def _comments(notes: list[str]) -> str:
+    return "".join(f"# {line}\n" for note in notes for line in note.splitlines())

@@ -1,8 +1,11 @@
 """Reads a config file and its overrides. Each error names the key, where it was set, and the nearest valid name."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,28 +13,59 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
+from megatron_rl.config.upstream.reading import is_upstream_form, read_flags
+from megatron_rl.config.upstream.translate import Translation, translate
 from megatron_rl.config.yaml_text import Location, format_yaml, parse_yaml, read_yaml
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: Config
+    translation: Translation  # empty unless it was in Megatron RL's form
+    missing: list[Path]  # files that such a config names and this machine lacks
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Raises ValueError with one line for each thing that is wrong."""
-    path = Path(path)
-    settings, lines = read_yaml(path)
+    return read_config(Path(path), overrides).config
+
+
+def read_config(
+    path: Path | None, overrides: Sequence[str], flags: Sequence[tuple[str, Any]] = (), checking: bool = False
+) -> LoadedConfig:
+    settings, lines = read_yaml(path) if path else ({"MODEL_ARGS": {}}, {})
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold keys and values, at least `model` and `environments`")
-    # A section whose keys are all commented out reads as null.
-    settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
-    settings.setdefault("output_dir", f"runs/{path.stem}")
-    sources = {location: f"{path}, line {line}" for location, line in lines.items()}
+    context: dict[str, Any] = {"base": path.resolve().parent if path else Path.cwd()}
+    translation = Translation()
+    if upstream := is_upstream_form(settings):
+        replaced = {override.partition("=")[0] for override in overrides}
+        translation = translate(read_flags(path, settings, lines, flags), replaced, checking)
+        settings, sources = {}, {tuple(key.split(".")): source for key, source in translation.sources.items()}
+        for key, value in translation.settings.items():
+            _assign(settings, tuple(key.split(".")), value)
+        context["missing"] = [] if checking else None
+    elif flags:
+        raise ValueError(f"{flags[0][0]}: flags go with configs in Megatron RL's form; here, write key.sub=value")
+    else:
+        # A section whose keys are all commented out reads as null.
+        settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
+        sources = {location: f"{path}, line {line}" for location, line in lines.items()}
+    settings.setdefault("output_dir", f"runs/{path.stem if path else 'run'}")
     overridden: dict[Location, Any] = {}
     for override in overrides:
         location, value = _parse_override(override, settings)
         _assign(settings, location, value)
         sources[location], overridden[location] = f"override {override}", value
+    if upstream:
+        _fill_world(settings)
+        if "${" in str(settings["output_dir"]) and not checking:
+            raise ValueError(f"output_dir: {settings['output_dir']} has a variable that is not set")
 
     for last_try in (False, True):
         try:
-            return Config.model_validate(settings, context={"base": path.resolve().parent})
+            config = Config.model_validate(settings, context=context)
+            return LoadedConfig(config, translation, context.get("missing") or [])
         except ValidationError as invalid:
             problems = invalid.errors()
         # Shells complete paths from the working directory, so an override's path may start there too.
@@ -39,11 +73,19 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
             value = overridden[location]
             if not last_try and isinstance(value, str) and value and Path(value.partition(":")[0]).exists():
                 _assign(settings, location, str(Path.cwd() / value))
-    raise ValueError("\n".join(_describe(problem, sources, path) for problem in problems))
+    raise ValueError("\n".join(_describe(problem, sources, path or "command line") for problem in problems))
 
 
 def dump_config(config: Config) -> str:
     return format_yaml(config.model_dump(mode="json"))
+
+
+def _fill_world(settings: dict[str, Any]) -> None:
+    """Megatron has no flag for data parallelism: it takes the ranks that are left."""
+    with suppress(AttributeError, TypeError, ZeroDivisionError):  # validation names what is wrong with these
+        layout = settings["parallel"]
+        split = layout.get("tensor", 1) * layout.get("pipeline", 1)
+        layout.setdefault("data", max(int(os.environ.get("WORLD_SIZE", 1)) // split, 1))
 
 
 def _parse_override(override: str, settings: dict[str, Any]) -> tuple[Location, Any]:
@@ -77,7 +119,7 @@ def _assign(settings: Any, location: Location, value: Any) -> None:
     settings[location[-1]] = value
 
 
-def _describe(problem: ErrorDetails, sources: dict[Location, str], path: Path) -> str:
+def _describe(problem: ErrorDetails, sources: dict[Location, str], path: Path | str) -> str:
     location = problem["loc"]
     nearby = [location[:length] for length in range(len(location), 0, -1)]
     nearby[1:1] = [key for key in sources if location and key[: len(location)] == location]

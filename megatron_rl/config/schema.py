@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from inference_server.config import Device, InferenceConfig, Precision
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
-from rollout.plugins import ObjectReference
+from rollout.plugins import ObjectReference, excuse_missing, resolve_path
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -85,14 +85,14 @@ class OptimizerConfig(Section):
 
 class TrainerConfig(Section):
     micro_batch_tokens: int | None = Field(
-        None, ge=1, description="Most tokens in one forward pass: 768 on CPU, 8192 on a GPU."
+        None, ge=1, description="Most tokens in one forward pass: 1152 on CPU, 8192 on a GPU."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     offload_optimizer: bool = Field(False, description="Keep Adam's moments in CPU memory between updates.")
     verify_handoff: bool = Field(False, description="After each hand-off, compare every weight in every engine.")
 
     def token_budget(self, device_type: str) -> int:
-        return self.micro_batch_tokens or (8192 if device_type == "cuda" else 768)
+        return self.micro_batch_tokens or (8192 if device_type == "cuda" else 1152)
 
 
 class ParallelConfig(Section):
@@ -149,6 +149,11 @@ class Config(Section):
     steps: int = Field(100, ge=0, description="Collections of rollouts, each followed by an update.")
     device: Device = Field("auto", description="`auto` takes a GPU where there is one.")
     precision: Precision = Field("auto", description="`auto` takes bf16 where the hardware has it.")
+    architecture: dict[str, Any] | None = Field(
+        None, description="The keys of a config.json. `model` then gives only the tokenizer, and weights are random."
+    )
+    load: Path | None = Field(None, description="A Megatron torch_dist checkpoint that gives the initial weights.")
+    tensorboard: bool | Path = Field(False, description="Also log to TensorBoard: in the run's folder, or in this one.")
     replay: Path | None = Field(None, description="Another run's folder, whose rollouts are trained on with no engine.")
 
     rollout: RolloutConfig = RolloutConfig()
@@ -171,8 +176,19 @@ class Config(Section):
         if folder.is_dir():
             return str(folder.resolve())
         if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).is_dir():
-            raise ValueError(f"there is no folder {folder}")
+            if not excuse_missing(folder, info):
+                raise ValueError(f"there is no folder {folder}")
+            return str(folder)
         return name
+
+    @field_validator("load")
+    @classmethod
+    def _find_checkpoint(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path is None or not info.context:
+            return path
+        if not (folder := resolve_path(str(path), info)).is_dir() and not excuse_missing(folder, info):
+            raise ValueError(f"there is no folder {folder}")
+        return folder
 
     @field_validator("replay")
     @classmethod

@@ -4,26 +4,30 @@ import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
 from inference_server.hardware import choose_dtype
 from inference_server.model.architecture import Architecture
-from inference_server.model.files import resolve_model
+from inference_server.model.files import find_files
 from megatron_rl.backend.model import TreeGPT
 from megatron_rl.backend.policy import load_checkpoint_weights
 from megatron_rl.backend.weights import gather_weights
 from megatron_rl.backend.world import megatron_world
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.run.checkpoints import find_checkpoint, read_state
+from megatron_rl.run.initial_model import describe_model
 
 _SHARD_BYTES = 2**31
 _COMPANIONS = ("generation_config.json", "*token*", "vocab.*", "merges.txt", "chat_template.*")
 
 
-def export_model(weights: Iterable[tuple[str, torch.Tensor]], source: Path, target: Path) -> None:
-    """`source` is the original model's folder, which supplies config and tokenizer. Holds one shard at a time."""
+def export_model(
+    weights: Iterable[tuple[str, torch.Tensor]], source: Path, description: dict[str, Any], target: Path
+) -> None:
+    """`source` supplies the tokenizer, and `description` becomes config.json. Holds one shard at a time."""
     draft, replaced = (target.with_name(f".{target.name}.{suffix}") for suffix in ("draft", "replaced"))
     for leftover in (draft, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -51,7 +55,7 @@ def export_model(weights: Iterable[tuple[str, torch.Tensor]], source: Path, targ
         index = {"metadata": {"total_size": total_size}, "weight_map": {name: names[n] for name, n in shard_of.items()}}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
+    config = dict(description)
     config |= dict.fromkeys({"dtype", "torch_dtype"} & config.keys() | {"dtype"}, str(dtype).removeprefix("torch."))
     (draft / "config.json").write_text(json.dumps(config, indent=2))
     if target.exists():
@@ -65,10 +69,10 @@ def export_checkpoint(path: Path, target: Path) -> None:
     if not (checkpoint := find_checkpoint(path)):
         raise ValueError(f"{path} is neither a checkpoint nor a run's folder with one")
     state, cpu = read_state(checkpoint), torch.device("cpu")
-    source = resolve_model(state.config["model"], weights=False)
+    description = describe_model(state.config["model"], state.config["architecture"])
     with megatron_world(ParallelConfig(), cpu):
         model = TreeGPT(
-            Architecture.read(source), ParallelConfig(), choose_dtype(state.precision, cpu), recompute=False
+            Architecture.from_config(description), ParallelConfig(), choose_dtype(state.precision, cpu), recompute=False
         )
         load_checkpoint_weights(model, checkpoint)
-        export_model(gather_weights(model), source, target.absolute())
+        export_model(gather_weights(model), find_files(state.config["model"]), description, target.absolute())

@@ -45,10 +45,12 @@ class RunFolder:
         kept = [row for row in read_metrics(self.path) if self.resumed and row["step"] <= self.start_step]
         self.last_metrics = kept[-1] if kept else {}
         self._replace_metrics(kept)
-        _write(self.path / "config.yaml", dump_config(self._config))
+        write_whole(self.path / "config.yaml", dump_config(self._config))
 
     def announce(self, addresses: dict[str, Any]) -> None:
-        _write(self.path / "run.json", json.dumps({"format": FORMAT, "id": self.run_id, **addresses}, indent=2) + "\n")
+        write_whole(
+            self.path / "run.json", json.dumps({"format": FORMAT, "id": self.run_id, **addresses}, indent=2) + "\n"
+        )
 
     def show_phase(self, phase: str) -> None:
         self.phase = phase
@@ -56,11 +58,11 @@ class RunFolder:
         self.display.show_phase(phase)
 
     def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
-        _write(rollouts_path(self.path, step), format_groups(groups, advantages))
+        write_whole(rollouts_path(self.path, step), format_groups(groups, advantages))
 
     def write_evaluation(self, step: int, groups: list[Group]) -> None:
         if groups:
-            _write(self._evaluation_path(step), format_groups(groups))
+            write_whole(self._evaluation_path(step), format_groups(groups))
 
     def show_outcome(self) -> None:
         paths = [self._evaluation_path(step) for step in (0, self._config.steps)]
@@ -82,7 +84,7 @@ class RunFolder:
         return self.path / "eval" / f"step_{step:06d}.jsonl"
 
     def _replace_metrics(self, rows: list[dict[str, Any]]) -> None:
-        _write(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        write_whole(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
 
 @contextmanager
@@ -107,7 +109,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
 
 
-def _write(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     path.parent.mkdir(exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")

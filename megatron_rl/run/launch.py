@@ -4,16 +4,16 @@ import os
 import time
 from contextlib import ExitStack
 
-from inference_server.model.files import resolve_model
 from inference_server.processes import Supervisor, tune_torch
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
+from megatron_rl.run.dashboards import Dashboards
 from megatron_rl.run.display import Display
 from megatron_rl.run.folder import RunFolder, exclusive
+from megatron_rl.run.initial_model import initial_model
 from megatron_rl.run.preflight import check_model
 from megatron_rl.run.rollouts import Replay, Rollouts
 from megatron_rl.run.stopping import StopRequest
-from megatron_rl.run.wandb_log import WandbLog
 
 
 def train(config: Config) -> None:
@@ -25,20 +25,20 @@ def train(config: Config) -> None:
         from megatron_rl.run.ranks import RankLaunch, follow
 
         check_model(config)
-        follow(RankLaunch(config, resolve_model(config.model), rank, None))
+        follow(RankLaunch(config, initial_model(config), rank, None))
         return
 
     stop = StopRequest()
     with stop.listening(), exclusive(config.output_dir), Display(config.steps) as display, ExitStack() as cleanup:
         folder = RunFolder(config, display)
-        wandb = WandbLog(config, folder)
+        dashboards = Dashboards(config, folder)
         supervisor = cleanup.enter_context(Supervisor())
         if config.replay:
             rollouts: Rollouts | Replay = Replay(config, config.replay, supervisor, folder)
         else:
             rollouts = Rollouts(config, supervisor, folder, stop)
         check_model(config)
-        model_folder = resolve_model(config.model)
+        model_folder = initial_model(config)
         if isinstance(rollouts, Rollouts):
             rollouts.start_engine(model_folder)
 
@@ -53,11 +53,12 @@ def train(config: Config) -> None:
                 rollouts.finished = {batch.step: batch for batch in folder.resumed.owed}
                 _report_resume(folder, rollouts.fingerprints)
             folder.rewind()
-            cleanup.enter_context(wandb)
+            cleanup.callback(_write_report, folder)
+            cleanup.enter_context(dashboards)
             if isinstance(rollouts, Rollouts):
                 rollouts.attach(ranks, folder.start_step, cleanup)
             display.say(f"Training {config.model} on {ranks.device.type} in {ranks.precision}; see {config.output_dir}")
-            Run(config, model_folder, folder, ranks, rollouts, wandb, stop).to_the_end()
+            Run(config, model_folder, folder, ranks, rollouts, dashboards, stop).to_the_end()
             ranks.finish()
         except OSError as error:
             raise RunFailed(f"{error}; checkpoints that were written are intact") from error
@@ -66,6 +67,17 @@ def train(config: Config) -> None:
                 time.sleep(1)  # a collective breaks as a rank dies, and that rank's own report says more
                 supervisor.check()
             raise
+
+
+def _write_report(folder: RunFolder) -> None:
+    """However the run ends."""
+    from megatron_rl.report.page import write_report
+
+    try:
+        if folder.last_metrics:
+            folder.display.say(f"The report is {write_report(folder.path)}")
+    except (OSError, ValueError) as error:
+        folder.display.warn(f"the report could not be written: {error}")
 
 
 def _report_resume(folder: RunFolder, fingerprints: dict[str, str]) -> None:

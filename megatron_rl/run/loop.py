@@ -9,14 +9,16 @@ from pathlib import Path
 from megatron_rl.algorithm.advantages import group_advantages
 from megatron_rl.config import Config
 from megatron_rl.errors import Interrupted
+from megatron_rl.run.advice import Advisor
 from megatron_rl.run.checkpoints import RunState
+from megatron_rl.run.dashboards import Dashboards
 from megatron_rl.run.export import export_model
 from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.initial_model import describe_model
 from megatron_rl.run.ranks import Ranks, Update
 from megatron_rl.run.rollouts import Replay, Rollouts
 from megatron_rl.run.statistics import Metrics, evaluation_metrics, rollout_metrics
 from megatron_rl.run.stopping import StopRequest
-from megatron_rl.run.wandb_log import WandbLog
 
 
 @dataclass
@@ -26,8 +28,9 @@ class Run:
     folder: RunFolder
     ranks: Ranks
     rollouts: Rollouts | Replay
-    wandb: WandbLog
+    dashboards: Dashboards
     stop: StopRequest
+    _advisor: Advisor = field(default_factory=Advisor)
     _seconds: dict[str, float] = field(default_factory=dict)
 
     def to_the_end(self) -> None:
@@ -47,7 +50,7 @@ class Run:
                 self.folder.display.say(f"Saved step {done}; the same command resumes from there")
             raise
         with self._phase("export"), self.ranks.weights() as weights:
-            export_model(weights, self.model_folder, self.folder.path / "hf")
+            export_model(weights, self.model_folder, describe_model(str(self.model_folder)), self.folder.path / "hf")
         self.folder.show_outcome()
 
     def _train(self, step: int) -> Metrics:
@@ -68,19 +71,21 @@ class Run:
             rollouts.publish(step)
         del rollouts.finished[step]
         self.folder.write_rollouts(step, batch.groups, advantages)
+        self.dashboards.note_rollouts(step, batch.groups, advantages)
         self.stop.deferred = False
 
-        elapsed = time.perf_counter() - started
+        metrics = {"step": step, **rollout_metrics(step, batch.groups, advantages), **batch.metrics, **trained}
+        return metrics | self._pace(metrics, started, rollouts.engine_busy_seconds - engine_was_busy)
+
+    def _pace(self, metrics: Metrics, started: float, engine_seconds: float) -> Metrics:
+        elapsed, generated = time.perf_counter() - started, metrics["tokens/generated"] or 0
         return {
-            "step": step,
-            **rollout_metrics(step, batch.groups, advantages),
-            **batch.metrics,
-            **trained,
             **{f"time/{phase}": seconds for phase, seconds in self._seconds.items()},
             "time/step": elapsed,
             "time/trainer_idle": self._seconds["rollout"],
-            "time/engine_idle": min(max(elapsed - rollouts.engine_busy_seconds + engine_was_busy, 0), elapsed),
-            "rollout/queue_depth": len(rollouts.finished),
+            "time/engine_idle": min(max(elapsed - engine_seconds, 0), elapsed),
+            "engine/tokens_per_busy_second": generated / engine_seconds if engine_seconds > 0 else None,
+            "rollout/queue_depth": len(self.rollouts.finished),
         }
 
     def _check(self) -> None:
@@ -105,10 +110,10 @@ class Run:
         finally:
             if metrics != self.folder.last_metrics:
                 self.folder.write_metrics(metrics)
-                self.wandb.log(metrics)
+                self.dashboards.log(metrics)
                 self.folder.display.show_step(metrics)
-        if metrics.get("skipped_updates"):
-            self.folder.display.warn(f"step {step}: the gradient was not finite, so the update was skipped")
+        for warning in self._advisor.warnings(metrics):
+            self.folder.display.warn(warning)
 
     def _save(self, step: int) -> None:
         state = RunState(

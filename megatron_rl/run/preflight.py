@@ -1,32 +1,38 @@
 """What can be checked without loading a weight."""
 
 import os
+from pathlib import Path
 
 from inference_server.model.architecture import Architecture
-from inference_server.model.files import resolve_model
 from inference_server.service import check_server_config
 from megatron_rl.config import Config
 from megatron_rl.run.hosts import host_count
-from rollout.plugins import load_object
+from megatron_rl.run.initial_model import model_shape
+from rollout.plugins import load_object, require_extra
 
 
-def check_config(config: Config) -> None:
-    """All of `--check`. A run makes the same checks, but has its rollout worker load the tasks."""
+def check_config(config: Config, missing: list[Path]) -> Architecture | None:
+    """All of `--check`, but for what needs a `missing` file. A run has its rollout worker load the tasks instead."""
     from rollout.collector import Collector
 
-    Collector(config.environments, config.rollout, config.eval, config.seed)
-    check_model(config)
+    if not any(Path(file) in missing for it in config.environments for file in (it.train, it.eval) if file):
+        Collector(config.environments, config.rollout, config.eval, config.seed)
+    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
+    return None if unknown else check_model(config)
 
 
-def check_model(config: Config) -> None:
+def check_model(config: Config) -> Architecture:
     check_server_config(config.inference)
-    shape = Architecture.read(resolve_model(config.model, weights=False))
+    shape = model_shape(config)
     if (config.inference.max_context or 0) > shape.max_context:
         raise ValueError(f"inference.max_context is above the model's {shape.max_context}")
     _check_layout(config, shape)
     for reference in (config.grpo.custom_advantage, config.grpo.custom_loss):
         if reference and not callable(load_object(reference)):
             raise ValueError(f"{reference} is not a function")
+    if config.tensorboard:
+        require_extra("tensorboard", "tensorboard", "`tensorboard`")
+    return shape
 
 
 def _check_layout(config: Config, shape: Architecture) -> None:

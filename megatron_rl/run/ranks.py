@@ -102,7 +102,7 @@ class Ranks:
 
     def update(self, order: Update, check: Callable[[], None], before_change: Callable[[], None]) -> Metrics:
         self._share(order)
-        if self.sender and self.device.type == "cuda" and not self._launch.config.rollout.lag:
+        if self.sender and not self._launch.config.rollout.lag:
             with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
                 self.sender.release_cache()
         return self._learner.update(order.step, order.groups, order.advantages, check, before_change)

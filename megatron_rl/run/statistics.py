@@ -6,6 +6,21 @@ from rollout.trajectory import Group
 
 Metrics = dict[str, float | None]  # None: there was nothing to measure
 
+# How W&B, TensorBoard and the report group the main metrics. A name that starts with a section's is in it too.
+SECTIONS = {
+    "reward": ("mean_reward", "nonzero_groups_ratio", "failed_rollouts/ratio"),
+    "eval": (),
+    "lengths": ("mean_traj_length", "max_traj_length", "mean_num_turns", "truncated_ratio"),
+    "entropy": ("rl/entropy_term",),
+    "kl": ("rl/kl_term",),
+    "clipping": ("rl/pi_over_pi_old", "rl/truncated_from_above", "rl/truncated_from_below", "rl/importance_capped"),
+    "optimizer": ("lm loss", "grad-norm", "learning-rate"),
+    "mismatch": ("mean_inf_train_prob_abs_diff", "max_inf_train_prob_abs_diff", "mean_piold_to_inf_prob"),
+    "staleness": ("mean_policy_staleness", "max_policy_staleness"),
+    "engine": ("rollout/queue_depth", "tokens/generated", "tokens/forward"),
+    "time": (),
+}
+
 
 def rollout_metrics(step: int, groups: list[Group], advantages: list[list[float]]) -> Metrics:
     """Over all groups, and again for each environment, prefixed `<env>_`."""

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -18,10 +19,16 @@ def format_groups(groups: list[Group], advantages: list[list[float]] | None = No
     lines = []
     for number, group in enumerate(groups):
         for member, trajectory in enumerate(group.trajectories):
-            record = {"env": group.env, "task_id": group.task_id, "group": group.index, "reward": trajectory.reward}
+            record: dict[str, Any] = {
+                "env": group.env,
+                "task_id": group.task_id,
+                "group": group.index,
+                "reward": trajectory.reward,
+            }
             if advantages is not None:
                 record["advantage"] = advantages[number][member]
-            lines.append(json.dumps(record | _TRAJECTORY.dump_python(trajectory, mode="json")) + "\n")
+            record |= {"task": group.task, **_TRAJECTORY.dump_python(trajectory, mode="json")}
+            lines.append(json.dumps(record) + "\n")
     return "".join(lines)
 
 
@@ -30,8 +37,8 @@ def read_groups(path: Path) -> list[Group]:
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
         try:
             record = json.loads(line)
-            group = groups.setdefault(record["group"], Group(record["group"], record["env"], record["task_id"], []))
-            group.trajectories.append(_TRAJECTORY.validate_python(record))
+            first = Group(record["group"], record["env"], record["task_id"], [], record.get("task", {}))
+            groups.setdefault(first.index, first).trajectories.append(_TRAJECTORY.validate_python(record))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path}, line {number}: not a trajectory: {error}") from error
     return list(groups.values())

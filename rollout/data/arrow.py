@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face data sets."""
+"""Parquet and Arrow files, and Hugging Face data sets."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +18,18 @@ def read_parquet(path: Path) -> Iterator[tuple[int | str, Row]]:
             yield from _numbered(batch.to_pylist() for batch in file.iter_batches())
     except pyarrow.ArrowException as error:
         raise DataError(None, f"this is not a readable Parquet file: {error}") from error
+
+
+def read_arrow(path: Path) -> Iterator[tuple[int | str, Row]]:
+    """A file from the cache of the datasets library."""
+    require_extra("pyarrow", "data", f"reading {path}")
+    import pyarrow
+
+    try:
+        with pyarrow.ipc.open_stream(path) as batches:
+            yield from _numbered(batch.to_pylist() for batch in batches)
+    except pyarrow.ArrowException as error:
+        raise DataError(None, f"this is not a readable Arrow stream: {error}") from error
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from rollout.data.arrow import is_saved_dataset, read_dataset, read_parquet
+from rollout.data.arrow import is_saved_dataset, read_arrow, read_dataset, read_parquet
 from rollout.data.columns import Columns, DataError
 from rollout.data.delimited import read_delimited
 from rollout.data.encoding import decode
@@ -19,7 +19,7 @@ from rollout.environment import Split
 from rollout.trajectory import Row
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_DATA_SUFFIXES = _JSON_SUFFIXES | {".csv", ".tsv", ".parquet"}
+_DATA_SUFFIXES = _JSON_SUFFIXES | {".csv", ".tsv", ".parquet", ".arrow"}
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|eval|val|dev)(?:ing|uation|id|idation)?(?![a-z])")
 
 PlacedRows = Iterable[tuple[int | str, Row]]
@@ -88,6 +88,8 @@ def _checked_rows(
 def _read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[tuple[int | str, Row]]:
     if _suffix(path) == ".parquet":
         return read_parquet(path)
+    if _suffix(path) == ".arrow":
+        return read_arrow(path)
     data = path.read_bytes()
     text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, encoding)
     is_json = _suffix(path) in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
@@ -103,7 +105,7 @@ def _files_in(folder: Path, split: Split) -> list[Path]:
     by_split: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*")):
         inside = file.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts)
+        hidden = any(part.startswith((".", "~$", "__", "dataset_info.json")) for part in inside.parts)
         if file.is_file() and _suffix(file) in _DATA_SUFFIXES and not hidden:
             named = _SPLIT_IN_NAME.search(inside.as_posix().lower())
             by_split.setdefault(named[1] if named else "", []).append(file)

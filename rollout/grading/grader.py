@@ -28,7 +28,8 @@ _ANSWER_CHECKS = {
     "math": answers.reference_text,
 }
 _ALWAYS_QUICK = {"last_number", "exact_match", "countdown"}
-_BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "row", "trainer_state", "log_metric", "log_extra"}
+_TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_BATCH_KEYWORDS = _TRL_KEYWORDS | {"row", "finish_reasons"}
 
 
 class Grader:
@@ -114,6 +115,8 @@ class Grader:
         }
         if "row" in self._parameters:
             arguments["row"] = row
+        if "finish_reasons" in self._parameters:
+            arguments["finish_reasons"] = [reply.turn.finish_reason for reply in replies]
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in self._parameters}

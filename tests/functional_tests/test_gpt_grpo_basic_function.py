@@ -12,9 +12,11 @@ import pytest
 import torch
 import transformers
 
+from megatron_rl.cli import main
 from megatron_rl.run.folder import read_metrics
 from tests.support.tiny_models import load_reference, reference_log_probs
-from tests.support.training import ROOT, read_rollouts, start_training, write_babbler
+from tests.support.training import ROOT, exported_weights, read_rollouts, start_training, write_babbler
+from tests.support.upstream import CASE, write_test_files
 from tests.support.wandb_files import read_offline_history
 
 CONFIG = Path(__file__).parent / "test_cases/gpt/gpt_grpo_basic_function/model_config.yaml"
@@ -31,7 +33,8 @@ def test_gpt_grpo_basic_function(tmp_path):
         training.wait_for_step(1)
         assert training.exit_status() == 0, training.output
         assert training.leftovers() == []
-        assert "arning" not in training.output
+        assert all(line.startswith("warning: step") for line in training.output.splitlines() if "arning" in line)
+    assert "Name a " in (run / "report.html").read_text()
     first, *steps = read_metrics(run)
     assert [row["step"] for row in [first, *steps]] == list(range(9))
 
@@ -80,3 +83,23 @@ def test_fault_4_an_interrupted_functional_test_does_not_pass(tmp_path):
             test.kill()
     assert test.returncode != 0
     assert "passed" not in output
+
+
+def test_gpt_grpo_basic_function_in_megatron_rls_form(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FILES", str(write_test_files(tmp_path)))
+    with start_training(
+        CASE, f"output_dir={tmp_path / 'run'}", "checkpoint.every=3", "wandb.mode=disabled"
+    ) as training:
+        assert training.exit_status() == 0, training.output
+        assert "No effect here: --refit-method" in training.output
+    steps = read_metrics(training.run)[1:]
+    assert [row["learning-rate"] for row in steps] == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3])
+    assert all(row["grad-norm"] > 0 and row["max_inf_train_logprob_abs_diff"] < 1e-4 for row in steps)
+
+    # transformers agrees on the model that the flags describe, and a checkpoint exports as the run did.
+    [turn] = read_rollouts(training.run, 1)[0]["turns"]
+    initial = load_reference(training.run / "initial_model")
+    expected = reference_log_probs(initial, turn["prompt_token_ids"], turn["generation_token_ids"]).tolist()
+    assert turn["generation_log_probs"] == pytest.approx(expected, abs=1e-4)
+    assert main(["export", str(training.run), str(tmp_path / "copy" / "hf")]) == 0
+    torch.testing.assert_close(exported_weights(tmp_path / "copy"), exported_weights(training.run), atol=0, rtol=0)

@@ -1,0 +1,25 @@
+"""`megatron-rl init`."""
+
+import argparse
+import shlex
+from importlib import resources
+from pathlib import Path
+
+_FILES = ("config.yaml", "tasks.csv", "reward.py")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="by default the working directory")
+
+
+def run(args: argparse.Namespace) -> int:
+    if existing := [str(args.folder / name) for name in _FILES if (args.folder / name).exists()]:
+        raise ValueError(f"{', '.join(existing)} would be overwritten: name another folder")
+    try:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            (args.folder / name).write_bytes((resources.files("megatron_rl") / "starter" / name).read_bytes())
+    except OSError as error:
+        raise ValueError(f"{args.folder} cannot be written: {error.strerror}") from error
+    print(f"Wrote {', '.join(_FILES)}. Next: megatron-rl train {shlex.quote(str(args.folder / _FILES[0]))}")
+    return 0

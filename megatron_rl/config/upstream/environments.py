@@ -1,0 +1,78 @@
+"""Megatron RL's list of agents, as our environments."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config.upstream.reading import Flags
+from megatron_rl.config.yaml_text import read_yaml
+
+_REWARDS = "rollout.builtin.megatron_rewards"
+_COUNTDOWN_PROMPT = (
+    "Combine the numbers {nums} with + - * / and brackets so that the result is {target}. Use each number once. "
+    "End with a line that has just the expression, with no = sign, between <answer> and </answer>."
+)
+_ANSWER_FORMS = {"boxed": "in \\boxed{}", "tagged": "between <answer> and </answer>"}
+
+
+def find_list(flags: Flags) -> Path:
+    """It is named from the root of a Megatron-LM checkout, and usually lies beside the config."""
+    given = Path(flags.path(flags["langrl-env-config"]))
+    return sibling if not given.exists() and (sibling := flags.base / given.name).exists() else given
+
+
+def translate_agents(path: Path, flags: Flags, held_out: int | None) -> list[dict[str, Any]]:
+    entries, lines = read_yaml(path)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError(f"{path} must hold a list of agents, each with agent_type, agent_args and weight")
+    environments = []
+    for index, entry in enumerate(entries):
+        try:
+            environments.append(_environment(dict(entry), flags, held_out))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {lines[index,]}: {error}") from None
+    return environments
+
+
+def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> dict[str, Any]:
+    kind = str(entry.pop("agent_type", None)).rpartition(".")[2]
+    if not isinstance(given := entry.pop("agent_args", None) or {}, dict):
+        raise ValueError("agent_args: expected keys and values")
+    arguments = {name: flags.expand(value) for name, value in given.items()}
+    weight, only_evaluated = entry.pop("weight", 1.0), entry.pop("evaluation_only", False)
+    if kind == "CountdownAgent":
+        environment, hub_name = _countdown(), "Jiayi-Pan/Countdown-Tasks-3to4"
+    elif kind == "GSM8KAgent":
+        environment, hub_name = _gsm8k(arguments), "openai/gsm8k:main"
+    else:
+        raise ValueError(
+            f"agent_type {kind} is not translated; CountdownAgent and GSM8KAgent are. Give others as an override, "
+            "such as environments=[{type: math, train: FILE}]"
+        )
+    hub_source = f"hf:{arguments.pop('hf_dataset_name', hub_name)}@{arguments.pop('split', 'train')}"
+    file = arguments.pop("dataset_file", None)
+    if unknown := [*entry, *(f"agent_args.{name}" for name in arguments)]:
+        raise ValueError(f"{', '.join(unknown)} of {kind} is unknown here, and might change the result")
+    source = flags.path(file) if file else hub_source
+    if only_evaluated:
+        return environment | {"eval": source, "weight": 0}
+    return environment | {"train": source, "weight": weight, "holdout": held_out}
+
+
+def _countdown() -> dict[str, Any]:
+    return {"name": "countdown", "prompt_template": _COUNTDOWN_PROMPT, "reward": f"{_REWARDS}:countdown"}
+
+
+def _gsm8k(arguments: dict[str, Any]) -> dict[str, Any]:
+    if (form := arguments.pop("answer_format", "boxed")) not in _ANSWER_FORMS:
+        raise ValueError(f"answer_format {form} is none of {', '.join(_ANSWER_FORMS)}")
+    weights = {
+        "correct": 1.0,
+        "correct_with_trailing_text": arguments.pop("partial_end_reward", 0.0),
+        "wrong": arguments.pop("format_reward", 0.0),
+        "unanswered": arguments.pop("negative_reward", 0.0),
+    }
+    return {
+        "name": "gsm8k",
+        "prompt_template": f"{{question}}\nReason step by step, and end with the answer {_ANSWER_FORMS[form]}.",
+        "rewards": [{"function": f"{_REWARDS}:{name}", "weight": weight} for name, weight in weights.items() if weight],
+    }

@@ -1,0 +1,64 @@
+"""Puts runs' metrics, a sample of rollouts, the page's script and Plotly into one file."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config.yaml_text import read_yaml
+from megatron_rl.report.episodes import evenly, sample_rollouts
+from megatron_rl.run.folder import read_metrics, write_whole
+from megatron_rl.run.statistics import SECTIONS
+
+_MOST_POINTS = 1000
+
+
+def write_report(run: Path, others: Sequence[Path] = ()) -> Path:
+    folders = [run, *others]
+    if unfit := [it for it in folders if not (it / "metrics.jsonl").is_file() or not (it / "config.yaml").is_file()]:
+        raise ValueError(f"{unfit[0]} is no run's folder: it needs a metrics.jsonl and a config.yaml")
+    names = [folder.resolve().name for folder in folders]
+    names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
+    config = read_yaml(run / "config.yaml")[0]
+    data = {
+        "runs": [_describe_run(folder, name) for folder, name in zip(folders, names, strict=True)],
+        "sections": SECTIONS,
+        "model": config["model"],
+        "config": (run / "config.yaml").read_text(encoding="utf-8"),
+        "rollouts": sample_rollouts(run, config),
+    }
+    own = resources.files("megatron_rl.report")
+    parts = {
+        "STYLE": (own / "page.css").read_text(encoding="utf-8"),
+        "SCRIPT": "\n".join((own / name).read_text(encoding="utf-8") for name in ("charts.js", "browser.js")),
+        "PLOTLY": _plotly(),
+        # With no "<" in it, nothing that a model wrote can close the element or open another.
+        "DATA": json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    }
+    page = re.sub(r"@(STYLE|SCRIPT|PLOTLY|DATA)@", lambda it: parts[it[1]], (own / "page.html").read_text("utf-8"))
+    write_whole(run / "report.html", page)
+    return run / "report.html"
+
+
+def _describe_run(folder: Path, name: str) -> dict[str, Any]:
+    rows = read_metrics(folder)
+    shown = evenly(rows, _MOST_POINTS)
+    series = {}
+    for metric in dict.fromkeys(metric for row in rows for metric in row if metric != "step"):
+        # Evaluations are few and fall between the sampled steps, so they are thinned on their own.
+        source = evenly([row for row in rows if metric in row], _MOST_POINTS) if metric.startswith("eval/") else shown
+        if points := [(row["step"], float(f"{row[metric]:.5g}")) for row in source if row.get(metric) is not None]:
+            series[metric] = list(zip(*points, strict=True))
+    totals = {key: sum(row.get(key) or 0 for row in rows) for key in series if key.startswith(("time/", "tokens/"))}
+    last_step = rows[-1]["step"] if rows else 0
+    return {"name": name, "steps": last_step, "sampled": len(shown) < len(rows), "series": series, "totals": totals}
+
+
+def _plotly() -> str:
+    """The package is installed for this file alone, and need not be imported."""
+    found = importlib.util.find_spec("plotly")
+    assert found and found.origin
+    return (Path(found.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")

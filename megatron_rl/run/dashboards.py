@@ -1,0 +1,166 @@
+"""W&B and TensorBoard, each from a thread of its own, so that their outages cannot slow or stop training."""
+
+import importlib.metadata
+import netrc
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from megatron_rl.config import Config
+from megatron_rl.run.folder import RunFolder
+from megatron_rl.run.statistics import SECTIONS, Metrics
+from rollout.trajectory import Group
+
+_FINISH_SECONDS = 60
+_LIBRARIES = ("megatron-rl", "torch", "megatron-core", "transformers")
+_MOST_TABLES, _MOST_TABLE_ROWS, _MOST_CELL_CHARACTERS = 20, 16, 4000
+_TABLE_COLUMNS = ["step", "env", "task", "reward", "advantage", "ended by", "conversation"]
+
+
+@dataclass
+class _Record:
+    step: int = 0
+    scalars: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, list[float]] = field(default_factory=dict)
+    table: list[list[Any]] = field(default_factory=list)
+
+
+class Dashboards:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._mode = _choose_mode(config.wandb.mode)
+        self._senders: dict[threading.Thread, queue.SimpleQueue[_Record | None]] = {}
+        self._next = _Record()
+        self._exit_code = 0
+
+    def __enter__(self) -> Self:
+        if self._mode != "disabled":
+            self._start("W&B", self._send_to_wandb)
+        if self._config.tensorboard:
+            self._start("TensorBoard", self._send_to_tensorboard)
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self._exit_code = int(error_type is not None)
+        for thread, records in self._senders.items():
+            records.put(None)
+            thread.join(_FINISH_SECONDS / (6 if error_type else 1))
+            if thread.is_alive():
+                self._folder.display.warn(f"{thread.name} did not finish; its files are in {self._folder.path}")
+
+    def note_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
+        """They go out with the step's metrics."""
+        self._next.histograms = {
+            "rewards_hist": [t.reward for group in groups for t in group.trajectories if t.reward is not None],
+            "advantages_hist": [advantage for group in advantages for advantage in group],
+        }
+        if (step - 1) % -(-self._config.steps // _MOST_TABLES) == 0:
+            shown = sorted(zip(groups, advantages, strict=True), key=lambda pair: not any(pair[1]))
+            self._next.table = [
+                [step, group.env, group.task_id, episode.reward, advantage, episode.end_reason, _text(episode.messages)]
+                for group, its_advantages in shown[:2]
+                for episode, advantage in zip(group.trajectories, its_advantages, strict=True)
+            ][:_MOST_TABLE_ROWS]
+
+    def log(self, metrics: Metrics) -> None:
+        record, self._next = self._next, _Record()
+        record.step = int(metrics["step"] or 0)
+        record.scalars = {name: value for name, value in metrics.items() if value is not None}
+        # Both group their panels by what comes before a slash, which Megatron's names lack.
+        record.scalars |= {
+            f"{section}/{name.removeprefix('rl/')}": record.scalars[name]
+            for section, names in SECTIONS.items()
+            for name in names
+            if name in record.scalars and "/" not in name.removeprefix("rl/")
+        }
+        record.histograms = {name: values for name, values in record.histograms.items() if values}
+        for thread, records in self._senders.items():
+            if thread.is_alive():
+                records.put(record)
+
+    def _start(self, name: str, send: Callable[[Iterator[_Record]], None]) -> None:
+        records: queue.SimpleQueue[_Record | None] = queue.SimpleQueue()
+
+        def send_all() -> None:
+            try:
+                send(iter(records.get, None))
+            except Exception as error:  # whatever it is, the metrics are safe on disk
+                self._folder.display.warn(f"{name} failed, and training goes on without it: {error}")
+
+        thread = threading.Thread(target=send_all, name=name, daemon=True)
+        self._senders[thread] = records
+        thread.start()
+
+    def _send_to_wandb(self, records: Iterator[_Record]) -> None:
+        import wandb
+
+        settings, versions = self._config.wandb, {name: _version(name) for name in _LIBRARIES}
+        run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or self._folder.path.name,
+            id=self._folder.run_id,
+            resume="allow" if self._mode == "online" else None,
+            mode=self._mode,
+            dir=self._folder.path,
+            config=self._config.model_dump(mode="json") | {"versions": versions},
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        for record in records:
+            row = record.scalars | {name: wandb.Histogram(values) for name, values in record.histograms.items()}
+            if record.table:
+                row["rollout_table"] = wandb.Table(_TABLE_COLUMNS, record.table)
+            run.log(row, step=record.step, commit=True)
+        run.finish(self._exit_code)
+        wandb.teardown()
+
+    def _send_to_tensorboard(self, records: Iterator[_Record]) -> None:
+        import torch
+        from torch.utils.tensorboard import SummaryWriter
+
+        chosen, start = self._config.tensorboard, self._folder.start_step
+        folder = chosen.expanduser() if isinstance(chosen, Path) else self._folder.path / "tensorboard"
+        with SummaryWriter(str(folder), purge_step=start + 1 if start else 0) as writer:
+            for record in records:
+                for name, value in record.scalars.items():
+                    writer.add_scalar(name, value, record.step)
+                for name, values in record.histograms.items():
+                    writer.add_histogram(name, torch.tensor(values), record.step)
+                writer.flush()
+
+
+def _text(messages: list[dict[str, Any]]) -> str:
+    lines = (f"{it.get('role')}: {it.get('content') or ''}{it.get('tool_calls') or ''}" for it in messages)
+    text, half = "\n".join(lines), _MOST_CELL_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _version(name: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=name)), None)
+
+
+def _choose_mode(mode: str) -> str:
+    """Never online without a login, since W&B would then ask for one."""
+    asked = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
+    if asked in ("offline", "disabled"):
+        return asked
+    if _has_login():
+        return "online"
+    if mode == "online":
+        raise ValueError("wandb.mode is online, but there is no login: run `wandb login` or set WANDB_API_KEY")
+    return "offline"
+
+
+def _has_login() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        hosts = netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+    return urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc in hosts

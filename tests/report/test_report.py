@@ -1,0 +1,84 @@
+import json
+import os
+import re
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import Select, WebDriverWait
+
+from megatron_rl.cli import main
+
+MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"> @PLOTLY@ \\1"
+
+
+def report_data(*runs):
+    assert main(["report", *map(str, runs)]) == 0
+    page = (runs[0] / "report.html").read_text()
+    return json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', page)[1])
+
+
+def test_a_short_run_is_shown_whole_with_its_tokens(write_run):
+    data = report_data(write_run("run", 3, MARKUP + "猫"))
+    assert not data["runs"][0]["sampled"] and not data["rollouts"]["sampled"]
+    assert len(data["rollouts"]["groups"]) == 6
+    _, call, _, reply = data["rollouts"]["groups"][0]["episodes"][0]["messages"]
+    assert (call["calls"], "".join(call["tokens"])) == (['add({"a": 2})'], "<tool_call>add")
+    assert "".join(reply["tokens"]) == MARKUP + "猫"
+    assert len(reply["tokens"]) == len(reply["log_probs"])
+
+
+def test_a_long_run_is_sampled_and_keeps_both_ends(write_run):
+    data = report_data(write_run("run", 1500))
+    steps = sorted({group["step"] for group in data["rollouts"]["groups"]})
+    assert (steps[0], len(steps), steps[-1]) == (1, 40, 1500)
+    assert data["rollouts"]["sampled"] and data["runs"][0]["sampled"]
+    assert data["runs"][0]["totals"]["time/update"] == 4500
+
+
+def test_a_folder_that_is_no_run_is_refused(write_run, tmp_path, capsys):
+    assert main(["report", str(write_run("run", 1)), str(tmp_path)]) == 2
+    assert f"{tmp_path} is no run's folder" in capsys.readouterr().err
+
+
+@pytest.fixture
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in ("--headless", "--disable-gpu", "--disable-background-networking", "--window-size=1400,1000"):
+        options.add_argument(flag)
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")  # the page must work offline
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.mark.browser
+def test_the_page_draws_filters_and_keeps_text_as_text(write_run, browser):
+    run = write_run("run", 1000, MARKUP)
+    report_data(run, write_run("<b>other", 10))
+    browser.get((run / "report.html").as_uri())
+
+    def find(selector):
+        return browser.find_elements(By.CSS_SELECTOR, selector)
+
+    WebDriverWait(browser, 30).until(lambda _: len(find("#headline .chart:first-child .scatterlayer .trace")) == 2)
+    assert "update 75%" in find("#headline")[0].text
+    assert "<b>other" in find("#legend")[0].text
+    assert "sampled" in find("#rollout-note")[0].text
+    assert "four" in find(".shared")[0].text
+    assert [card.text.split(",")[0] for card in find(".episode")] == ["reward 1", "reward 0", "unscored"]
+    assert MARKUP in find(".episode")[0].text
+    assert find(".episode .call")[0].text == 'add({"a": 2})'
+    assert len({token.value_of_css_property("background-color") for token in find(".episode .token")[:5]}) == 5
+
+    Select(find("#step")[0]).select_by_value("1000")
+    assert len(find("#groups button")) == 2
+    Select(find("#env")[0]).select_by_value("maps")
+    assert ["step 1000 · maps" in button.text for button in find("#groups button")] == [True]
+    find("#lowest")[0].send_keys("0.5")
+    assert [card.text.split(",")[0] for card in find(".episode")] == ["reward 1"]
+    assert (browser.title, find("img"), browser.get_log("browser")) == ("run", [], [])
