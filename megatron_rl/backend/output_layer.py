@@ -7,8 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from inference_server.hardware import returnable_empty
-from megatron_rl.backend.workarounds import add_weight_gradient
 from megatron_rl.kernels import choose_kernels
 from megatron_rl.kernels.reference import SoftmaxGradient
 from megatron_rl.packing import PackedBatch
@@ -24,6 +22,10 @@ class VocabularyShard:
     first_id: int
     size: int  # without padding rows, which nothing can sample
     group: dist.ProcessGroup
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(_CHUNK_LOGITS // self.size, _FEWEST_ROWS)
 
     def reduce(self, values: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         if self.group.size() > 1:
@@ -84,9 +86,9 @@ class _SampledLogProbs(torch.autograd.Function):
                 logits = _logits(hidden[rows], weight, batch.kept_ids[rows], shard)
             of = SoftmaxGradient(normalizers[rows], pulls[rows], spreads[rows], term_rows, columns, pushes[terms])
             of_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], of)
-            torch.mm(of_logits, weight[: shard.size], out=of_hidden[rows])
+            kernels.matmul(of_logits, weight[: shard.size], out=of_hidden[rows])
             # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
-            add_weight_gradient(hidden[rows], of_logits, weight.main_grad[: shard.size])
+            kernels.add_product(weight.main_grad[: shard.size], of_logits.T, hidden[rows])
         return of_hidden, None, None, None, None
 
 
@@ -97,7 +99,7 @@ def _chunks(
     columns = batch.targets - shard.first_id
     here = (columns >= 0) & (columns < shard.size)
     count = len(batch.nodes)
-    chunks = -(-count // max(_CHUNK_LOGITS // shard.size, _FEWEST_ROWS))
+    chunks = -(-count // shard.chunk_rows)
     for start, end in ((count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)):
         terms = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
         yield slice(start, end), terms, batch.distributions[terms] - start, columns[terms]
@@ -105,9 +107,9 @@ def _chunks(
 
 def _logits(hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard) -> torch.Tensor:
     """-inf for the ids that the sampler had cut."""
-    # Apart from the heap, which blocks of this size would leave full of holes.
-    logits = returnable_empty(len(hidden), shard.size, dtype=hidden.dtype, device=hidden.device)
-    torch.mm(hidden, weight[: shard.size].T, out=logits)
+    # Always a block of one size, which the allocator can reuse; others would leave the heap full of holes.
+    logits = hidden.new_empty(shard.chunk_rows, shard.size)[: len(hidden)]
+    choose_kernels(hidden.device, hidden.dtype).matmul(hidden, weight[: shard.size].T, out=logits)
     if kept_ids.shape[1]:
         columns = kept_ids - shard.first_id
         columns = columns.masked_fill((columns < 0) | (columns >= shard.size), shard.size)

@@ -8,10 +8,12 @@ import queue
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from megatron_rl.kernels import choose_kernels
 
 _USED_MODULES = (
     "dist_checkpointing.strategies.fully_parallel",
@@ -59,7 +61,7 @@ def run_on_cpu() -> None:
         stream=contextlib.nullcontext,
     )
     factories = {name: _cuda_means_cpu(getattr(torch, name)) for name in ("zeros", "ones", "empty", "tensor")}
-    proxy = _Proxy(torch, cuda=cuda, **factories)
+    proxy = _Proxy(torch, cuda=cuda, matmul=_matmul, **factories)
     patched = [
         m for name, m in sys.modules.items() if name.startswith("megatron.core") and vars(m).get("torch") is torch
     ]
@@ -70,9 +72,29 @@ def run_on_cpu() -> None:
     random._get_cuda_rng_state, random._set_cuda_rng_state = _no_rng_state, _nothing
     token_dispatcher.maybe_move_tensor_to_cpu = _as_if_moved
 
-    # Methods cannot be replaced module by module, so these two look at who is calling.
-    _answer_megatron_with("cuda", lambda tensor, _: tensor)
+    # Methods cannot be replaced module by module, so these look at who is calling.
+    _answer_megatron_with("cuda", lambda tensor, *_, **__: tensor)
     _answer_megatron_with("type", _cuda_type_name)
+    _answer_megatron_with("matmul", _matmul)
+
+
+@contextlib.contextmanager
+def one_group_for_the_same_ranks() -> Iterator[None]:
+    """Megatron makes some 25 groups. Under gloo each has a thread that wakes every 10 ms and holds up the kernels."""
+    from megatron.core import parallel_state
+
+    create, groups = parallel_state.create_group, {}
+
+    def create_once(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = create(ranks, *args, **kwargs)
+        return groups[tuple(ranks)]
+
+    parallel_state.create_group = create_once
+    try:
+        yield
+    finally:
+        parallel_state.create_group = create
 
 
 def step_unless_non_finite(optimizer: Any) -> float:
@@ -168,14 +190,18 @@ def _accumulate_gradients_without_apex() -> None:
 
     if not layers._grad_accum_fusion_available:
         layers._grad_accum_fusion_available = True
-        layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+        layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
 
 
-def add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
-    if total.dtype == inputs.dtype:
-        total.addmm_(of_outputs.T, inputs)
-    else:
-        total += of_outputs.T @ inputs
+def _add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
+    choose_kernels(inputs.device, inputs.dtype).add_product(total, of_outputs.T, inputs)
+
+
+def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Megatron's linear layers multiply within their own forward and backward functions, where ours may stand in."""
+    if options or torch.is_grad_enabled() or a.dim() < 2 or b.dim() != 2:
+        return torch.matmul(a, b, **options)
+    return choose_kernels(a.device, a.dtype).matmul(a, b)
 
 
 def _write_checkpoints_in_this_process() -> None:
@@ -230,17 +256,17 @@ def _cuda_means_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch
     return create
 
 
-def _cuda_type_name(_: torch.Tensor, original: Callable[[], Any]) -> Any:
-    result = original()
+def _cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = tensor.type(*args, **kwargs)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
-def _answer_megatron_with(method: str, answer: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
+def _answer_megatron_with(method: str, answer: Callable[..., Any]) -> None:
     original = getattr(torch.Tensor, method)
 
     def dispatch(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core"):
-            return answer(tensor, lambda: original(tensor, *args, **kwargs))
+            return answer(tensor, *args, **kwargs)
         return original(tensor, *args, **kwargs)
 
     setattr(torch.Tensor, method, dispatch)

@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from megatron_rl.backend.workarounds import run_on_cpu
+from megatron_rl.backend.workarounds import one_group_for_the_same_ranks, run_on_cpu
 from megatron_rl.config.schema import ParallelConfig
 
 
@@ -28,9 +28,10 @@ def megatron_world(
     store = None if rendezvous else dist.HashStore()
     dist.init_process_group(backend, rendezvous, world_size=parallel.world_size, rank=rank, store=store)
     try:
-        parallel_state.initialize_model_parallel(
-            parallel.tensor, parallel.pipeline, expert_model_parallel_size=parallel.expert
-        )
+        with one_group_for_the_same_ranks() if device.type == "cpu" else nullcontext():
+            parallel_state.initialize_model_parallel(
+                parallel.tensor, parallel.pipeline, expert_model_parallel_size=parallel.expert
+            )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         yield
     finally:

@@ -22,6 +22,17 @@ class SoftmaxGradient:
 
 
 class Kernels:
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """For use within a forward or backward function: it has no gradient of its own."""
+        return torch.matmul(a, b, out=out)
+
+    def add_product(self, total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+        """`total` is fp32, whatever the factors are."""
+        if total.dtype == a.dtype:
+            total.addmm_(a, b)
+        else:
+            total += a @ b
+
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)
 

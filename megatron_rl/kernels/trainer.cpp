@@ -1,6 +1,83 @@
 // The trainer's kernels and their gradients; reference.py says what each computes.
 #include "vectors.h"
 
+// One side of a product, in any orientation: element (outer, inner) is at outer * outer_step + inner * inner_step.
+struct Operand {
+    const Element* values;
+    Size outer_step, inner_step;
+
+    // All threads copy [outer, inner] into panels of WIDTH outer indices, [panels, words, WIDTH], padded with zeros.
+    template <Size WIDTH>
+    void pack(Word* panels, Size outer, Size inner) const {
+        const Size words = round_up(inner, PER_WORD) / PER_WORD, padded = round_up(outer, WIDTH);
+        if (outer_step == 1) {
+#pragma omp for
+            for (Size start = 0; start < words; start += 8)
+                for (Size o = 0; o < padded; o += LANES)
+                    for (Size word = start; word < least(start + 8, words); word++) {
+                        const Element* from = values + word * PER_WORD * inner_step + o;
+                        __builtin_prefetch(from + 8 * PER_WORD * inner_step + o / LANES % PER_WORD * inner_step, 0, 2);
+                        Bits bits = o < outer ? (Bits)load(from, outer - o) : Bits{};
+                        if (PER_WORD == 2)
+                            bits = bits >> 16 | (o < outer && 2 * word + 1 < inner ? (Bits)load(from + inner_step, outer - o) : Bits{});
+                        write_lanes(panels + (o / WIDTH * words + word) * WIDTH + o % WIDTH, bits, LANES);
+                    }
+        } else {
+#pragma omp for
+            for (Size first = 0; first < padded; first += LANES) {
+                Word* to = panels + first / WIDTH * WIDTH * words + first % WIDTH;
+                Size word = 0;
+                for (; first + LANES <= outer && outer_step % PER_WORD == 0 && word + LANES <= inner / PER_WORD; word += LANES) {
+                    const Element* from = values + first * outer_step + word * PER_WORD;
+                    for (Size o = LANES; o < 2 * LANES; o++) __builtin_prefetch(from + o * outer_step, 0, 2);
+                    transpose(to + word * WIDTH, WIDTH, (const Word*)from, outer_step / PER_WORD);
+                }
+                for (; word < words; word++) {
+                    memset(to + word * WIDTH, 0, LANES * sizeof(Word));
+                    for (Size o = 0; o < least(LANES, outer - first); o++)
+                        memcpy(to + word * WIDTH + o, values + (first + o) * outer_step + word * PER_WORD, least(PER_WORD, inner - word * PER_WORD) * sizeof(Element));
+                }
+            }
+        }
+    }
+};
+
+// out = a b, or else totals += a b in fp32. Each of a and b has one step of 1, and `inner` is at most a few thousand.
+KERNEL void matmul(Element* out, float* totals, const Element* a, Size a_row, Size a_inner, const Element* b, Size b_inner, Size b_column, Size rows, Size columns, Size inner) {
+    constexpr Size PACKED_WORDS = 1 << 20, BAND = 48 * TILE_ROWS;
+    const Size words = round_up(inner, PER_WORD) / PER_WORD, block = most(PACKED_WORDS / words / PANEL, 8) * PANEL;
+    const bool a_in_place = a_inner == 1 && inner % PER_WORD == 0 && a_row % PER_WORD == 0;
+    Scratch a_memory(a_in_place ? 0 : round_up(least(rows, block), LANES) * words), b_memory(round_up(least(columns, block), PANEL) * words);
+    Word *a_panels = (Word*)a_memory.values, *b_panels = (Word*)b_memory.values;
+#pragma omp parallel
+    for (Size left = 0; left < columns; left += block) {
+        const Size width = least(block, columns - left);
+        Operand{b + left * b_column, b_column, b_inner}.pack<PANEL>(b_panels, width, inner);
+        for (Size top = 0; top < rows; top += block) {
+            const Size height = least(block, rows - top);
+            if (!a_in_place) Operand{a + top * a_row, a_row, a_inner}.pack<LANES>(a_panels, height, inner);
+#pragma omp for collapse(2) schedule(dynamic)
+            for (Size band = 0; band < height; band += BAND)
+                for (Size column = 0; column < width; column += PANEL)
+                    for (Size row = band; row < least(band + BAND, height); row += TILE_ROWS) {
+                        alignas(64) float sums[TILE_ROWS * PANEL];
+                        const Size count = least(TILE_ROWS, height - row), span = least(PANEL, width - column);
+                        const Size corner = (top + row) * columns + left + column;
+                        for (Size r = 0; r < count; r++)
+                            for (Size i = 0; i < span; i += LANES)
+                                __builtin_prefetch(totals ? (void*)(totals + corner + r * columns + i) : out + corner + r * columns + i, 1);
+                        Product<Word> product{a_panels + row / LANES * LANES * words + row % LANES, 1, LANES, b_panels + column * words, PANEL, sums, PANEL, words};
+                        if (a_in_place) product.a = (const Word*)(a + (top + row) * a_row), product.a_row = a_row / PER_WORD, product.a_inner = 1;
+                        product.run(count, round_up(span, LANES) / LANES);
+                        for (Size r = 0; r < count; r++)
+                            for (Size i = 0, at = corner + r * columns; i < span; i += LANES, at += LANES)
+                                if (totals) store(totals + at, load(totals + at, span - i) + load(sums + r * PANEL + i), span - i);
+                                else store(out + at, load(sums + r * PANEL + i), span - i);
+                    }
+        }
+    }
+}
+
 KERNEL void rms_norm(Element* out, const Element* x, const Element* weight, Size rows, Size width, double eps) {
 #pragma omp parallel for
     for (Size row = 0; row < rows; row++) normalize(out + row * width, x + row * width, weight, width, eps);
@@ -120,7 +197,7 @@ struct Tree {
         return (queries >= (int32_t)key) & (queries < (int32_t)ends[key]) ? scores : splat(-INFINITY);
     }
 
-    // One head of a tile, as rows [QUERIES, width] and as columns [head_dim, QUERIES]; zero beyond the last node.
+    // One head of a tile, as rows [QUERIES, width] and as columns [width, QUERIES]; zero beyond the last node.
     void gather(float* rows, float* columns, const Element* from, Size head, Size first, bool is_query) const {
         memset(rows, 0, QUERIES * width * sizeof(float));
         for (Size node = first; node < least(first + QUERIES, nodes); node++) {
@@ -128,8 +205,13 @@ struct Tree {
             if (is_query) rotate(rows + (node - first) * width, in, rotations + node * head_dim, head_dim, 1, scale);
             else convert(rows + (node - first) * width, in, head_dim);
         }
-        for (Size d = 0; d < head_dim; d++)
-            for (Size query = 0; query < QUERIES; query++) columns[d * QUERIES + query] = rows[query * width + d];
+        for (Size d = 0; d < width; d += LANES)
+            for (Size q = 0; q < QUERIES; q += LANES) transpose(columns + d * QUERIES + q, QUERIES, rows + q * width + d, width);
+    }
+
+    void to_rows(float* rows, const float* columns) const {
+        for (Size d = 0; d < width; d += LANES)
+            for (Size q = 0; q < QUERIES; q += LANES) transpose(rows + q * width + d, width, columns + d * QUERIES + q, QUERIES);
     }
 
     // out[key][query] = rows[key] . columns[query]
@@ -151,7 +233,7 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
     const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim);
 #pragma omp parallel
     {
-        Scratch rows(QUERIES * tree.width), queries(head_dim * QUERIES), sums(head_dim * QUERIES), scores(KEYS * QUERIES);
+        Scratch rows(QUERIES * tree.width), queries(tree.width * QUERIES), sums(tree.width * QUERIES), scores(KEYS * QUERIES);
 #pragma omp for collapse(2) schedule(dynamic, 4)
         for (Size head = 0; head < heads; head++)
             for (Size first = borrowed; first < nodes; first += QUERIES) {
@@ -181,10 +263,11 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
                     }
                     tree.add_to_queries(sums, scores, tree.values + (base + start) * tree.width, count);
                 });
+                tree.to_rows(rows, sums);
                 for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
                     const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
-                    for (Size d = 0; d < head_dim; d++) rows[d] = sums[d * QUERIES + q] * inverse;
-                    convert(out + tree.query_at(first + q, head), rows.values, head_dim);
+                    for (Size d = 0; d < head_dim; d += LANES)
+                        store(out + tree.query_at(first + q, head) + d, load(rows + q * tree.width + d) * inverse, head_dim - d);
                     normalizers[head * nodes + first + q] = peaks[q / LANES][q % LANES] + logf(total);
                 }
             }
@@ -206,8 +289,8 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
         Share& share = shares[thread] = {tree.kv_head(begin / tree.tiles()), tree.kv_head((end - 1) / tree.tiles()), nullptr};
         share.sums = (float*)calloc((share.last_kv_head - share.first_kv_head + 1) * 2 * nodes * width, sizeof(float));
         if (!share.sums) abort();
-        Scratch query_rows(QUERIES * width), queries(head_dim * QUERIES), incoming_rows(QUERIES * width), incoming(head_dim * QUERIES);
-        Scratch sums(head_dim * QUERIES), weights(KEYS * QUERIES), slopes(KEYS * QUERIES), normalizer(QUERIES), along(QUERIES);
+        Scratch query_rows(QUERIES * width), queries(width * QUERIES), incoming_rows(QUERIES * width), incoming(width * QUERIES);
+        Scratch sums(width * QUERIES), weights(KEYS * QUERIES), slopes(KEYS * QUERIES), normalizer(QUERIES), along(QUERIES);
         for (Size task = begin; task < end; task++) {
             const Size head = task / tree.tiles(), first = borrowed + task % tree.tiles() * QUERIES, base = tree.kv_head(head) * nodes;
             float* of_keys = share.sums + (tree.kv_head(head) - share.first_kv_head) * 2 * nodes * width;
@@ -234,10 +317,9 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
                 tree.add_to_keys(of_keys + start * width, slopes, count, query_rows);
                 tree.add_to_keys(of_keys + (nodes + start) * width, weights, count, incoming_rows);
             });
-            for (Size node = first; node < least(first + QUERIES, nodes); node++) {
-                for (Size d = 0; d < head_dim; d++) query_rows[d] = sums[d * QUERIES + node - first];
-                rotate(of_query + tree.query_at(node, head), query_rows.values, rotations + node * head_dim, head_dim, -1, tree.scale);
-            }
+            tree.to_rows(query_rows, sums);
+            for (Size node = first; node < least(first + QUERIES, nodes); node++)
+                rotate(of_query + tree.query_at(node, head), query_rows + (node - first) * width, rotations + node * head_dim, head_dim, -1, tree.scale);
         }
     }
 #pragma omp parallel

@@ -18,7 +18,7 @@ from megatron_rl.run.stopping import StopRequest
 
 def train(config: Config) -> None:
     """Trains until `config.steps`, resuming from `config.output_dir` where that has a checkpoint."""
-    tune_torch()
+    tune_torch(cores_are_shared=config.rollout.lag > 0 or config.parallel.world_size > 1)
     if config.parallel.tensor > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps its reductions only then
     if rank := int(os.environ.get("RANK", 0)):

@@ -1,5 +1,6 @@
 """Random inputs for the kernels that read the paged cache."""
 
+import itertools
 import os
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from inference_server.kernels.cpu.library import supported_instruction_sets
 from inference_server.kernels.layout import LayerCache, StepBatch
 
 _FASTEST, *_OTHERS = supported_instruction_sets()
-BUILDS = [(_FASTEST, torch.float32), (_FASTEST, torch.bfloat16), *((name, torch.float32) for name in _OTHERS)]
+_DTYPES = (torch.bfloat16, torch.float32)
+BUILDS = [(_FASTEST, torch.float32), (_FASTEST, torch.bfloat16), *zip(_OTHERS, itertools.cycle(_DTYPES))]
 if "ONLY_KERNEL_BUILD" in os.environ:
     BUILDS = [(os.environ["ONLY_KERNEL_BUILD"], torch.bfloat16)]
 

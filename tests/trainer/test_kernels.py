@@ -46,6 +46,23 @@ def assert_same_function(ours, exact, inputs, *constants):
         assert_close(ours_gradient / scale, exact_gradient / scale)
 
 
+def test_trainer_kernel_products(build):
+    kernels, dtype, rng = build
+
+    def factor(rows, columns):
+        """In either orientation, and as part of a wider tensor."""
+        wide = torch.randn(rows + rng.randint(0, 2), columns + rng.randint(0, 2)).to(dtype)
+        return rng.choice([wide, wide.T.contiguous().T])[:rows, :columns]
+
+    sizes = [[rng.choice([1, 2, 9, 47, 49, 130, 401]) for _ in range(3)] for _ in range(60)]
+    for rows, columns, inner in [*sizes, (3, 5, 8200), (600, 3, 4095), (3, 600, 4096), (0, 3, 4), (3, 4, 0)]:
+        a, b = factor(rows, inner).div_(max(inner, 1) ** 0.5), factor(inner, columns)
+        exact, total = a.double() @ b.double(), torch.ones(rows, columns)
+        assert_close(kernels.matmul(a[:, None], b), exact[:, None].to(dtype))
+        kernels.add_product(total, a, b)
+        assert_close((total - 1).to(dtype), exact.to(dtype))
+
+
 def test_trainer_kernel_norm_and_swiglu(build):
     kernels, dtype, rng = build
     for _ in range(20):

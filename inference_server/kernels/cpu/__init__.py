@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
-from inference_server.hardware import has_bf16
-from inference_server.kernels.cpu.library import Library
+from inference_server.kernels.cpu.library import Library, has_matrix_units
 from inference_server.kernels.layout import LayerCache, StepBatch
 from inference_server.kernels.reference import ExpertMatrices, Kernels, Matrix
 
@@ -18,27 +18,33 @@ class PanelMatrix(Matrix):
     def __init__(self, library: Library, outputs: int, inputs: int, dtype: torch.dtype) -> None:
         self._library, self._outputs, self._inputs = library, outputs, inputs
         self._width = library("panel_width")
-        self._panels = torch.zeros(-(-outputs // self._width), inputs, self._width, dtype=dtype)
+        self._per_word = 4 // dtype.itemsize
+        self._words = -(-inputs // self._per_word)
+        self._panels = torch.zeros(-(-outputs // self._width), self._words, self._width, self._per_word, dtype=dtype)
 
     def write(self, first_row: int, rows: torch.Tensor) -> None:
         if rows.shape[1] != self._inputs or not 0 <= first_row <= self._outputs - len(rows):
             raise ValueError(f"rows {tuple(rows.shape)} from {first_row} do not fit {self._outputs} x {self._inputs}")
-        self._library("write_rows", self._panels, rows.to(self._panels.dtype).contiguous(), first_row, *rows.shape)
+        self._library("write_rows", self._panels, self._as_words(rows), first_row, len(rows), self._words)
 
     def read(self, first_row: int, count: int) -> torch.Tensor:
         return self.rows(torch.arange(first_row, first_row + count))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return self._panels[indices // self._width, :, indices % self._width].contiguous()
+        return self._panels[indices // self._width, :, indices % self._width].flatten(1)[:, : self._inputs].contiguous()
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         output = x.new_empty(len(x), self._outputs)
-        self._library("linear", output, x, self._panels, len(x), self._outputs, self._inputs)
+        self._library("linear", output, self._as_words(x), self._panels, len(x), self._outputs, self._words)
         return output
+
+    def _as_words(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.to(self._panels.dtype).contiguous()
+        return F.pad(rows, (0, 1)) if self._inputs % self._per_word else rows
 
 
 class OneDnnMatrix(Matrix):
-    """For CPUs with bf16 instructions, which oneDNN uses. It packs the weight anew once all rows are written."""
+    """For CPUs with matrix units, which oneDNN uses. It packs the weight anew once all rows are written."""
 
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype) -> None:
         super().__init__(torch.empty(outputs, inputs, dtype=dtype))
@@ -78,7 +84,7 @@ class CpuKernels(Kernels):
         self._library = library
 
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-        if dtype == torch.bfloat16 and has_bf16(device):
+        if has_matrix_units(dtype):
             return OneDnnMatrix(outputs, inputs, dtype)
         return PanelMatrix(self._library, outputs, inputs, dtype)
 

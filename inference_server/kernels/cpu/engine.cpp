@@ -1,50 +1,39 @@
 // The engine's kernels; reference.py says what each computes. A token's result never depends on its batch.
 #include "vectors.h"
 
-constexpr Size PANEL = TILE_VECTORS * LANES;
-
 KERNEL Size panel_width() { return PANEL; }
 
-// A matrix is stored as panels of PANEL outputs: [panels, inputs, PANEL].
-KERNEL void write_rows(Element* panels, const Element* rows, Size first, Size count, Size inputs) {
+// A matrix is stored as panels of PANEL outputs: [panels, words, PANEL]. A row of inputs is `words` long.
+KERNEL void write_rows(Word* panels, const Word* rows, Size first, Size count, Size words) {
 #pragma omp parallel for
     for (Size panel = first / PANEL; panel <= (first + count - 1) / PANEL; panel++) {
         Size begin = most(first, panel * PANEL), end = least(first + count, (panel + 1) * PANEL);
-        for (Size start = 0; start < inputs; start += 32)
+        for (Size start = 0; start < words; start += 32)
             for (Size row = begin; row < end; row++)
-                for (Size k = start; k < least(start + 32, inputs); k++)
-                    panels[(panel * inputs + k) * PANEL + row % PANEL] = rows[(row - first) * inputs + k];
+                for (Size k = start; k < least(start + 32, words); k++)
+                    panels[(panel * words + k) * PANEL + row % PANEL] = rows[(row - first) * words + k];
     }
 }
 
-KERNEL void linear(Element* out, const Element* x, const Element* panels, Size rows, Size outputs, Size inputs) {
+KERNEL void linear(Element* out, const Word* x, const Word* panels, Size rows, Size outputs, Size words) {
     const Size tiles = round_up(rows, TILE_ROWS) / TILE_ROWS, panel_count = round_up(outputs, PANEL) / PANEL;
-    const Size band = most(96 * 1024 / (inputs * TILE_ROWS), 64 / TILE_ROWS);  // tiles that stay in the L2 cache
-    Scratch packed(tiles * TILE_ROWS * inputs);                                // [tiles, inputs, TILE_ROWS]
+    const Size band = most(96 * 1024 / (words * TILE_ROWS), 64 / TILE_ROWS);  // tiles that stay in the L2 cache
 #pragma omp parallel
-    {
-#pragma omp for
-        for (Size tile = 0; tile < tiles; tile++)
-            for (Size r = 0; r < least(TILE_ROWS, rows - tile * TILE_ROWS); r++)
-                for (Size k = 0; k < inputs; k++)
-                    packed[(tile * inputs + k) * TILE_ROWS + r] = to_float(x[(tile * TILE_ROWS + r) * inputs + k]);
-
+    for (Size first = 0; first < tiles; first += band) {
         alignas(64) float sums[TILE_ROWS * PANEL];
-        for (Size first = 0; first < tiles; first += band) {
-            const Size count = least(band, tiles - first), share = least(PANEL * sizeof(Element) / count, 64);
+        const Size count = least(band, tiles - first), share = least(PANEL * sizeof(Word) / count, 64);
 #pragma omp for nowait
-            for (Size panel = 0; panel < panel_count; panel++) {
-                const Element* weights = panels + panel * inputs * PANEL;
-                for (Size tile = first; tile < first + count; tile++) {
-                    const Size row = tile * TILE_ROWS, height = least(TILE_ROWS, rows - row);
-                    Product<Element> product{packed + row * inputs, 1, TILE_ROWS, weights, PANEL, sums, PANEL, inputs};
-                    // Each tile fetches its share of the next panel, so memory and arithmetic overlap.
-                    product.ahead = (const char*)(weights + inputs * PANEL) + (tile - first) * share * inputs;
-                    product.ahead_step = share;
-                    product.run(height, TILE_VECTORS);
-                    for (Size r = 0; r < height; r++)
-                        convert(out + (row + r) * outputs + panel * PANEL, sums + r * PANEL, least(PANEL, outputs - panel * PANEL));
-                }
+        for (Size panel = 0; panel < panel_count; panel++) {
+            const Word* weights = panels + panel * words * PANEL;
+            for (Size tile = first; tile < first + count; tile++) {
+                const Size row = tile * TILE_ROWS, height = least(TILE_ROWS, rows - row);
+                Product<Word> product{x + row * words, words, 1, weights, PANEL, sums, PANEL, words};
+                // Each tile fetches its share of the next panel, so memory and arithmetic overlap.
+                product.ahead = (const char*)(weights + words * PANEL) + (tile - first) * share * words;
+                product.ahead_step = share;
+                product.run(height, TILE_VECTORS);
+                for (Size r = 0; r < height; r++)
+                    convert(out + (row + r) * outputs + panel * PANEL, sums + r * PANEL, least(PANEL, outputs - panel * PANEL));
             }
         }
     }

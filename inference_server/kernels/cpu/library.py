@@ -17,8 +17,10 @@ from pathlib import Path
 
 import torch
 
+_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
 INSTRUCTION_SETS = {
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+    "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+    "avx512": _AVX512,
     "avx2": ["-mavx2", "-mfma"],
     "portable": [],
 }
@@ -40,7 +42,14 @@ def supported_instruction_sets() -> list[str]:
     """Fastest first."""
     names = list(INSTRUCTION_SETS)
     capability = torch.backends.cpu.get_cpu_capability().lower()
+    if capability == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return names
     return names[names.index(capability) :] if capability in names else names[-1:]
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Intel's AMX, which oneDNN uses and which no vector code can match."""
+    return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @functools.cache

@@ -8,6 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <type_traits>
+#include <utility>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 constexpr int LANES = 16, TILE_ROWS = 8;
 #elif defined(__AVX2__)
@@ -19,6 +25,11 @@ constexpr int TILE_VECTORS = 3;  // with TILE_ROWS, as many sums as the register
 
 #define KERNEL extern "C" __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Integers{__VA_ARGS__})
+#endif
 
 typedef int64_t Size;
 typedef float Vector __attribute__((vector_size(4 * LANES)));
@@ -29,11 +40,18 @@ typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
 struct Bf16 {
     uint16_t bits;
 };
+struct __attribute__((may_alias, packed)) Pair {  // two bf16 that are neighbours along a product's inner index
+    uint32_t bits;
+};
+// Large products read both operands as 32-bit words.
 #ifdef ELEMENT_BF16
 typedef Bf16 Element;
+typedef Pair Word;
 #else
 typedef float Element;
+typedef float Word;
 #endif
+constexpr Size PER_WORD = sizeof(Word) / sizeof(Element), PANEL = TILE_VECTORS * LANES;
 
 INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size most(Size a, Size b) { return a > b ? a : b; }
@@ -55,6 +73,17 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
     return __builtin_ia32_vfmaddps256(a, b, c);
 #else
     return a * b + c;
+#endif
+}
+
+// c + the dot product of two pairs, in each lane.
+INLINE Bits splat(Pair x) { return x.bits + Bits{}; }
+INLINE Vector multiply_add(Bits a, Bits b, Vector c) {
+#ifdef __AVX512BF16__
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+    c = multiply_add((Vector)(a & 0xffff0000), (Vector)(b & 0xffff0000), c);
+    return multiply_add((Vector)(a << 16), (Vector)(b << 16), c);
 #endif
 }
 
@@ -85,10 +114,15 @@ INLINE Vector load(const float* from, Size count = LANES) { return read_lanes<Ve
 INLINE Vector load(const Bf16* from, Size count = LANES) {
     return (Vector)(__builtin_convertvector(read_lanes<HalfBits>(from, count), Bits) << 16);
 }
+INLINE Bits load(const Pair* from) { return read_lanes<Bits>(from, LANES); }
 INLINE void store(float* to, Vector values, Size count = LANES) { write_lanes(to, values, count); }
 INLINE void store(Bf16* to, Vector values, Size count = LANES) {
+#ifdef __AVX512BF16__
+    write_lanes(to, (HalfBits)_mm512_cvtneps_pbh(values), count);
+#else
     Bits bits = (Bits)values, nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
     write_lanes(to, __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, HalfBits), count);
+#endif
 }
 
 INLINE float to_float(float x) { return x; }
@@ -175,6 +209,32 @@ INLINE void rotate(To* to, const From* from, const float* rotation, Size head_di
     }
 }
 
+// Transposes LANES x LANES words. Interleaving the two halves of the rows, log2(LANES) times over, does that.
+template <int... LANE>
+INLINE void transpose(Bits* rows, std::integer_sequence<int, LANE...>) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Bits mixed[LANES];
+#pragma GCC unroll 8
+        for (int r = 0; r < LANES / 2; r++) {
+            mixed[2 * r] = SHUFFLE(rows[r], rows[r + LANES / 2], (LANE / 2 + LANE % 2 * LANES)...);
+            mixed[2 * r + 1] = SHUFFLE(rows[r], rows[r + LANES / 2], ((LANE + LANES) / 2 + LANE % 2 * LANES)...);
+        }
+#pragma GCC unroll 16
+        for (int r = 0; r < LANES; r++) rows[r] = mixed[r];
+    }
+}
+
+template <class T>
+INLINE void transpose(T* to, Size to_row, const T* from, Size from_row) {
+    Bits rows[LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; r++) rows[r] = read_lanes<Bits>(from + r * from_row, LANES);
+    transpose(rows, std::make_integer_sequence<int, LANES>());
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; r++) write_lanes(to + r * to_row, rows[r], LANES);
+}
+
 // Uninitialised, aligned floats that are freed with their scope.
 struct Scratch {
     float* values;
@@ -190,7 +250,8 @@ struct Scratch {
 // inner index, so a row's result does not depend on which other rows are computed with it.
 template <class T>
 struct Product {
-    const float* a;
+    using Left = std::conditional_t<std::is_same_v<T, Pair>, Pair, float>;
+    const Left* a;
     Size a_row, a_inner;
     const T* b;
     Size b_inner;
@@ -218,7 +279,7 @@ struct Product {
     }
 
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void tile(const float* left, const T* right, float* out) const {
+    __attribute__((noinline)) void tile(const Left* left, const T* right, float* out) const {
         Vector sums[ROWS][VECTORS];
 #pragma GCC unroll 8
         for (int r = 0; r < ROWS; r++)
@@ -226,13 +287,13 @@ struct Product {
             for (int v = 0; v < VECTORS; v++) sums[r][v] = add ? load(out + r * c_row + v * LANES) : Vector{};
         const char* next = ahead ? ahead : (const char*)right;
         for (Size k = inner; k > 0; k--, left += a_inner, right += b_inner, next += ahead_step) {
-            Vector columns[VECTORS];
+            decltype(load(right)) columns[VECTORS];
             __builtin_prefetch(next, 0, 2);
 #pragma GCC unroll 3
             for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
 #pragma GCC unroll 8
             for (int r = 0; r < ROWS; r++) {
-                Vector factor = splat(left[r * a_row]);
+                auto factor = splat(left[r * a_row]);
 #pragma GCC unroll 3
                 for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
             }
