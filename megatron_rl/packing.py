@@ -101,13 +101,15 @@ def pack(
     kept_ids = np.full((len(distributions), max((len(key[2]) for key in distributions), default=0)), -1)
     for row, (_, _, kept) in enumerate(distributions):
         kept_ids[row, : len(kept)] = kept
-    routed = np.concatenate(routing) if routing and len(routing) == len(turns) else np.zeros((1, 0), np.uint8)
+    routed = np.zeros((0, 0), np.uint8)
+    if routing and len(routing) == len(turns):
+        routed = np.pad(np.concatenate(routing), [(0, padding), (0, 0)], mode="edge")[borrowed:]
     term_columns = torch.tensor(sorted(terms), dtype=torch.int64).reshape(-1, 3).T.contiguous()
     return PackedBatch(
         token_ids=torch.tensor(token_ids[borrowed:] + [0] * padding),
         positions=torch.tensor(positions + [0] * padding),
         subtree_ends=torch.tensor(subtree_ends[: real + padding]),
-        routing=torch.from_numpy(np.pad(routed[borrowed:], [(0, padding), (0, 0)], mode="edge")),
+        routing=torch.from_numpy(routed),
         nodes=torch.tensor([key[0] - borrowed for key in distributions], dtype=torch.int64),
         temperatures=torch.tensor([key[1] for key in distributions], dtype=torch.float32),
         kept_ids=torch.from_numpy(kept_ids),

@@ -33,6 +33,7 @@ def import_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")  # about Megatron's calls
     logging.getLogger("megatron").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # 0.21 imports it, and it looks for CUDA
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _USED_MODULES:
@@ -206,7 +207,10 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
 
 def _write_checkpoints_in_this_process() -> None:
     """Even a blocking save forks writers, waits for ever if one dies, and leaves a manager process behind."""
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    try:
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+    except ImportError:  # 0.21 has no such writer
+        return
 
     writer, results = filesystem_async.FileSystemWriterAsync, queue.Queue[Any]()
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from contextlib import ExitStack
 
 from inference_server.processes import Supervisor, tune_torch
@@ -58,7 +59,10 @@ def train(config: Config) -> None:
             if isinstance(rollouts, Rollouts):
                 rollouts.attach(ranks, folder.start_step, cleanup)
             display.say(f"Training {config.model} on {ranks.device.type} in {ranks.precision}; see {config.output_dir}")
-            Run(config, model_folder, folder, ranks, rollouts, dashboards, stop).to_the_end()
+            try:
+                Run(config, model_folder, folder, ranks, rollouts, dashboards, stop).to_the_end()
+            except ValueError as error:  # past the start it is no bad input, and its traceback matters
+                raise RunFailed(traceback.format_exc()) from error
             ranks.finish()
         except OSError as error:
             raise RunFailed(f"{error}; checkpoints that were written are intact") from error

@@ -66,3 +66,10 @@ def test_flat_groups_are_refilled_and_a_full_disk_spares_earlier_checkpoints(bab
     assert read_metrics(tmp_path / "run")[1]["rollout/refilled_groups"] >= 1
     prompts = [episode["messages"][0]["content"] for episode in read_rollouts(tmp_path / "run", 1)]
     assert len(prompts) == 16 and "Task 0" not in prompts
+
+
+def test_a_value_error_in_the_middle_of_a_run_is_a_failure_with_its_traceback(babbler, tmp_path):
+    config = write_config(tmp_path, babbler, grpo={"custom_loss": "loss.py:loss"})
+    (tmp_path / "loss.py").write_text("def loss(tokens):\n    return int('x')\n")
+    with pytest.raises(RunFailed, match=r'loss\.py", line 2'):
+        train_here(config)

@@ -105,7 +105,7 @@ def test_the_sockets_are_private(server):
     assert stat.S_IMODE(server.launch.socket_folder.stat().st_mode) == 0o700
     listening = [
         connection.laddr
-        for child in (server.server, server.engine)
+        for child in (server.server, *server.engines.processes)
         for connection in psutil.Process(child.pid).net_connections()
         if connection.status == psutil.CONN_LISTEN
     ]

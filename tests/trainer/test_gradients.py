@@ -11,6 +11,7 @@ from megatron_rl.backend import output_layer
 from megatron_rl.errors import RunFailed
 from megatron_rl.packing import TrainedTurn, pack
 from megatron_rl.run import export
+from megatron_rl.run.initial_model import describe_model
 from rollout.trajectory import Trajectory, Turn
 from tests.support.engines import generate, load_engine
 from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
@@ -120,7 +121,7 @@ def test_fault_11_a_step_survives_export_tied_or_not(make_learner, tiny_model, t
     folder, target = tiny_model(architecture), tmp_path / "hf"
     original, learner = load_reference(folder), make_learner(folder, optimizer={"lr": 1e-2})
     learner.update(1, *sibling_groups(original))
-    export.export_model(learner.weights(), folder, target)
+    export.export_model(learner.weights(), folder, describe_model(str(folder)), target)
 
     reloaded = load_reference(target)
     assert (reloaded.lm_head.weight is reloaded.model.embed_tokens.weight) == (architecture == "llama")
