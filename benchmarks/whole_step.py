@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
@@ -24,6 +25,7 @@ class StepTiming:
     step: dict[str, float]  # under our metric names
     peak_gib: float
     trainer_peak_gib: float
+    estimated_gib: float | None = None  # by `--check`
 
     @property
     def rate(self) -> float:
@@ -31,7 +33,8 @@ class StepTiming:
 
     def __str__(self) -> str:
         phases = ", ".join(f"{name} {self.step[f'time/{name}']:.1f} s" for name in ("rollout", "update", "step"))
-        return f"{self.rate:.1f} tokens/s ({phases}), peak {self.peak_gib:.2f} GiB"
+        estimate = f" (estimated: {self.estimated_gib:.2f})" if self.estimated_gib else ""
+        return f"{self.rate:.1f} tokens/s ({phases}), peak {self.peak_gib:.2f} GiB{estimate}"
 
 
 def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
@@ -52,8 +55,10 @@ def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
             "wandb": {"mode": "offline"},
         }
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
-        finished = run_watched([*TRAIN, str(folder / "config.yaml"), *overrides])
-        return StepTiming(max(read_metrics(folder / "run")[1:], key=_rate), finished.peak_gib, finished.own_peak_gib)
+        command = [*TRAIN, str(folder / "config.yaml"), *overrides]
+        estimate = float(subprocess.check_output([*command, "--check"], text=True).split()[-1])
+        finished, steps_taken = run_watched(command), read_metrics(folder / "run")[1:]
+        return StepTiming(max(steps_taken, key=_rate), finished.peak_gib, finished.own_peak_gib, estimate)
 
 
 def time_trl(workload: Workload, steps: int, micro_batch: int) -> StepTiming:

@@ -1,4 +1,4 @@
-# Grade-school word problems. Reading from the hub needs `pip install 'megatron-rl[data]'`.
+# Grade-school word problems. Reading from the hub needs `pip install '.[data]'`.
 # For a file of your own: python train_rl.py examples/gsm8k.yaml environments.0.train=/path/to/train.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/gsm8k

@@ -1,4 +1,4 @@
-# Competition maths, graded by value. Needs `pip install 'megatron-rl[data,math]'`, and is sized for a GPU.
+# Competition maths, graded by value. Needs `pip install '.[data,math]'`, and is sized for a GPU.
 model: Qwen/Qwen2.5-1.5B-Instruct
 output_dir: runs/math
 steps: 200

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import signal
 import sys
+from types import ModuleType
 
 from inference_server.processes import ChildFailed
 from megatron_rl.errors import Interrupted, RunFailed
@@ -19,8 +20,7 @@ _COMMANDS = {
 }
 
 
-def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def parse_command(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="megatron-rl", description="GRPO training and serving for language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
@@ -32,8 +32,13 @@ def main(argv: list[str] | None = None) -> int:
     command = importlib.import_module(f"megatron_rl.commands.{_COMMANDS[argv[0]][0]}")
     command.add_arguments(commands.choices[argv[0]])
     parse = getattr(command, "parse_arguments", argparse.ArgumentParser.parse_intermixed_args)
+    return command, parse(commands.choices[argv[0]], argv[1:])
+
+
+def main(argv: list[str] | None = None) -> int:
     try:
-        return command.run(parse(commands.choices[argv[0]], argv[1:]))
+        command, arguments = parse_command(sys.argv[1:] if argv is None else argv)
+        return command.run(arguments)
     except ValueError as error:
         return _fail(f"error: {error}", 2)
     except (ChildFailed, RunFailed) as error:

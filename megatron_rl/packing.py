@@ -8,7 +8,7 @@ import base64
 import itertools
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -63,7 +63,8 @@ class PackedBatch:
     role: TrunkRole | None = None
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: it.to(device) for name, it in vars(self).items() if torch.is_tensor(it)})
+        moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if torch.is_tensor(it)}
+        return replace(self, **moved)
 
 
 def pack(

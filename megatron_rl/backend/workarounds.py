@@ -31,7 +31,9 @@ def import_megatron() -> None:
     """Loads all that we use up front, since `run_on_cpu` can only reach modules that are loaded."""
     # Megatron warns of each optional library that is absent, and of its own deprecated defaults.
     warnings.filterwarnings("ignore", module=r"megatron\.")
-    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")  # about Megatron's calls
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"megatron_rl\.backend\.")
+    for category in (FutureWarning, UserWarning):  # about how Megatron calls torch
+        warnings.filterwarnings("ignore", category=category, module=r"torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # 0.21 imports it, and it looks for CUDA
     with warnings.catch_warnings():

@@ -38,6 +38,7 @@ def read_config(
         raise ValueError(f"{path} must hold keys and values, at least `model` and `environments`")
     context: dict[str, Any] = {"base": path.resolve().parent if path else Path.cwd()}
     translation = Translation()
+    sources: dict[Location, str]
     if upstream := is_upstream_form(settings):
         replaced = {override.partition("=")[0] for override in overrides}
         translation = translate(read_flags(path, settings, lines, flags), replaced, checking)
@@ -49,7 +50,9 @@ def read_config(
         raise ValueError(f"{flags[0][0]}: flags go with configs in Megatron RL's form; here, write key.sub=value")
     else:
         # A section whose keys are all commented out reads as null.
-        settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
+        settings = {
+            key: {} if value is None and section_type(Config, key) else value for key, value in settings.items()
+        }
         sources = {location: f"{path}, line {line}" for location, line in lines.items()}
     settings.setdefault("output_dir", f"runs/{path.stem if path else 'run'}")
     overridden: dict[Location, Any] = {}
@@ -150,11 +153,11 @@ def _suggest_key(location: Location) -> str:
 def _all_keys(model: type[BaseModel], prefix: Location = ()) -> Iterator[Location]:
     for name in model.model_fields:
         yield (*prefix, name)
-        if section := _section(model, name):
+        if section := section_type(model, name):
             yield from _all_keys(section, (*prefix, name))
 
 
-def _section(model: type[BaseModel], name: str) -> type[BaseModel] | None:
+def section_type(model: type[BaseModel], name: str) -> type[BaseModel] | None:
     annotation = model.model_fields[name].annotation if name in model.model_fields else None
     kinds = (annotation, *get_args(annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

@@ -2,6 +2,7 @@ const MOST_LISTED = 300;
 const { groups } = data.rollouts;
 const stepOf = (group) => `${group.held_out ? "evaluation " : ""}${group.step}`;
 const rewardsOf = (group) => group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
+const varies = (group) => new Set(rewardsOf(group)).size > 1;
 
 function inRange({ reward }) {
   const [lowest, highest] = ["lowest", "highest"].map((id) => byId(id).valueAsNumber);
@@ -52,7 +53,7 @@ function listGroups() {
   const [step, env] = [byId("step").value, byId("env").value];
   const matching = groups.filter((group) =>
     (!step || stepOf(group) === step) && (!env || group.env === env) && group.episodes.some(inRange)
-    && (!byId("varied").checked || new Set(rewardsOf(group)).size > 1));
+    && (!byId("varied").checked || varies(group)));
   const buttons = matching.slice(0, MOST_LISTED).map((group) => {
     const rewards = rewardsOf(group);
     const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
@@ -64,7 +65,7 @@ function listGroups() {
   });
   byId("groups").replaceChildren(...buttons);
   byId("group").replaceChildren();
-  buttons[0]?.click();
+  (buttons[matching.findIndex(varies)] ?? buttons[0])?.click();
   byId("rollout-note").textContent = [
     `${matching.length} of ${groups.length} groups match${matching.length > MOST_LISTED ? `; the first ${MOST_LISTED} are listed` : ""}.`,
     data.rollouts.sampled ? "They are sampled from the run's; its rollouts/ and eval/ folders have all." : "",

@@ -128,7 +128,8 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if key == "environments":
         yield "the number of environments", len(value)
         value = dict(enumerate(value))
-    if isinstance(value, dict) and key.count(".") < (2 if key.startswith("environments") else 1):
+    depth = 2 if key.startswith("environments") else 0 if key == "architecture" else 1
+    if isinstance(value, dict) and key.count(".") < depth:
         for name, inner in value.items():
             yield from _flatten(inner, f"{key}.{name}" if key else name)
     else:

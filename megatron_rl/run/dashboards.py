@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from megatron_rl.config import Config
@@ -144,11 +144,11 @@ def _version(name: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=name)), None)
 
 
-def _choose_mode(mode: str) -> str:
+def _choose_mode(mode: str) -> Literal["online", "offline", "disabled"]:
     """Never online without a login, since W&B would then ask for one."""
     asked = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
     if asked in ("offline", "disabled"):
-        return asked
+        return "offline" if asked == "offline" else "disabled"
     if _has_login():
         return "online"
     if mode == "online":
