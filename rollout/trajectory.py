@@ -33,6 +33,7 @@ class Trajectory:
     reward: float | None  # None: could not be scored, so it has no gradient and no part in the baseline
     end_reason: str = "done"
     reward_parts: dict[str, float] = field(default_factory=dict)
+    error: str | None = None  # why the user's code gave no reward
 
     @property
     def sampled_length(self) -> int:

@@ -12,6 +12,11 @@ T = TypeVar("T")
 _CLEANUP_SECONDS = 5.0
 
 
+def in_brief(cause: str) -> str:
+    """For the record of an episode. A traceback's end says the most."""
+    return (cause if len(cause) <= 1000 else f"{cause[:200]} [...] {cause[-800:]}").encode(errors="replace").decode()
+
+
 class UserCodeFailed(Exception):
     """Its text completes the sentence "the grader ..."."""
 

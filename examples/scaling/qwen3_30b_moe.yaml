@@ -14,5 +14,5 @@ grpo: {algorithm: dapo}
 optimizer: {lr: 1e-6, warmup_steps: 10}
 parallel: {tensor: 2, data: 32, expert: 4}
 trainer: {recompute: true}
-inference: {tensor: 4, memory_share: 0.5}
+inference: {tensor: 4}
 eval: {every: 20, prompts: 256}

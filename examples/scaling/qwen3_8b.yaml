@@ -13,5 +13,5 @@ rollout: {prompts_per_step: 64, group_size: 16, max_tokens: 4096}
 grpo: {algorithm: dapo}
 optimizer: {lr: 1e-6, warmup_steps: 10}
 parallel: {tensor: 2, data: 4, sequence: true}
-inference: {tensor: 1, memory_share: 0.5}
+inference: {tensor: 1}
 eval: {every: 20, prompts: 256}

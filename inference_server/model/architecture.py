@@ -34,6 +34,14 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 # Up to its width a sliding window is full attention, so a wide one only limits the context.
 _NARROWEST_WINDOW = 1024
+# All that a config.json of these architectures may hold, with what has no bearing on the computation last.
+KNOWN_OPTIONS = frozenset(_IMPLEMENTED) | frozenset(
+    """model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
+    num_key_value_heads max_position_embeddings rms_norm_eps rope_theta rope_scaling rope_parameters sliding_window
+    layer_types tie_word_embeddings num_experts num_local_experts num_experts_per_tok moe_intermediate_size
+    norm_topk_prob initializer_range bos_token_id eos_token_id pad_token_id dtype torch_dtype transformers_version
+    use_cache attention_dropout pretraining_tp max_window_layers output_router_logits router_aux_loss_coef""".split()  # noqa: SIM905
+)
 _MOST_EXPERTS = 256  # routing is recorded in bytes
 
 
@@ -64,6 +72,15 @@ class Architecture:
     experts: int  # 0 in a dense model
     active_experts: int
     renormalize_routing: bool
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "hidden_size", "ffn_size", "layers", "heads", "kv_heads", "head_dim", "max_context"):
+            if type(size := getattr(self, name)) is not int or size < 1:
+                raise ValueError(f"{name} must be a whole number above 0, not {size!r}")
+        if self.head_dim % 2 or self.rope_theta <= 0 or self.norm_eps < 0:
+            raise ValueError("head_dim must be even, rope_theta above 0, and rms_norm_eps not negative")
+        if not bool(self.experts) <= self.active_experts <= self.experts:
+            raise ValueError(f"num_experts_per_tok must be from 1 to num_experts, not {self.active_experts}")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -113,7 +130,7 @@ class Architecture:
         experts = (config.get("num_local_experts") or config["num_experts"]) if kind == "qwen3_moe" else 0
         if experts > _MOST_EXPERTS:
             raise ValueError(f"num_experts = {experts} is not implemented; up to {_MOST_EXPERTS} is")
-        if heads % (kv_heads := config.get("num_key_value_heads") or heads):
+        if heads % (kv_heads := heads if config.get("num_key_value_heads") is None else config["num_key_value_heads"]):
             raise ValueError(f"num_attention_heads = {heads} is no multiple of num_key_value_heads = {kv_heads}")
         return cls(
             vocab_size=config["vocab_size"],

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ _STORED_NAMES = {
 
 def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.Tensor]]:
     """Under their Hugging Face names. Raises ValueError unless the checkpoint holds this model and no more."""
-    reader = FileSystemReader(_iteration_folder(path))
-    metadata = reader.read_metadata()
+    reader = FileSystemReader(iteration_folder(path))
+    with _reading(path):
+        metadata = reader.read_metadata()
     reader.set_up_storage_reader(metadata, is_coordinator=True)
     stored = {key: it for key, it in metadata.state_dict_metadata.items() if isinstance(it, TensorStorageMetadata)}
     unread = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
@@ -40,7 +42,8 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
             raise ValueError(f"load: {key} in {path} is {found}, and the model needs {counts + size}")
         whole = torch.empty((1,) * len(index) + size, dtype=stored[key].properties.dtype)
         chunk = ChunkStorageMetadata(torch.Size(index + (0,) * len(size)), whole.shape)
-        reader.read_data(LoadPlan(create_read_items_for_chunk_list(key, stored[key], [chunk])), _Into(whole)).wait()
+        with _reading(path):
+            reader.read_data(LoadPlan(create_read_items_for_chunk_list(key, stored[key], [chunk])), _Into(whole)).wait()
         unread.discard(key)
         yield from parameter.separate(whole.view(size), rows)
     if unread:
@@ -51,8 +54,18 @@ def stored_arguments(path: Path) -> dict[str, Any]:
     """The flags that Megatron-LM was run with, where it saved them."""
     from megatron.core import dist_checkpointing
 
-    arguments = dist_checkpointing.load_common_state_dict(str(_iteration_folder(path))).get("args")
-    return vars(arguments) if arguments else {}
+    folder = iteration_folder(path)
+    with _reading(path):
+        arguments = dist_checkpointing.load_common_state_dict(str(folder)).get("args")
+        return vars(arguments) if arguments else {}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ValueError(f"load: {path} is damaged or incomplete: {error!r}") from error
 
 
 class _Into(DefaultLoadPlanner):
@@ -64,7 +77,7 @@ class _Into(DefaultLoadPlanner):
         return self._target
 
 
-def _iteration_folder(path: Path) -> Path:
+def iteration_folder(path: Path) -> Path:
     if (tracker := path / "latest_checkpointed_iteration.txt").exists():
         newest = tracker.read_text().strip()
         path = path / (f"iter_{int(newest):07d}" if newest.isdecimal() else newest)

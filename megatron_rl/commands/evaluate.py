@@ -129,7 +129,7 @@ def _save(output: Path, groups: list[Group], summaries: dict[str, Summary]) -> N
         for group in groups:
             for episode in group.trajectories:
                 record: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "task": group.task}
-                record["reward"] = episode.reward
+                record |= {"reward": episode.reward, "error": episode.error}
                 record |= {"reward_parts": episode.reward_parts, "end_reason": episode.end_reason}
                 print(json.dumps(record | {"messages": episode.messages}), file=file)
     (output / "summary.json").write_text(json.dumps({name: asdict(it) for name, it in summaries.items()}, indent=2))

@@ -1,6 +1,7 @@
 """`megatron-rl init`."""
 
 import argparse
+import re
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -15,10 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if existing := [str(args.folder / name) for name in _FILES if (args.folder / name).exists()]:
         raise ValueError(f"{', '.join(existing)} would be overwritten: name another folder")
+    run_name = re.sub(r"[^\w-]", "_", args.folder.name) or "first"
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            (args.folder / name).write_bytes((resources.files("megatron_rl") / "starter" / name).read_bytes())
+            text = (resources.files("megatron_rl") / "starter" / name).read_text(encoding="utf-8")
+            (args.folder / name).write_text(text.replace("runs/first", f"runs/{run_name}"), encoding="utf-8")
     except OSError as error:
         raise ValueError(f"{args.folder} cannot be written: {error.strerror}") from error
     print(f"Wrote {', '.join(_FILES)}. Next: megatron-rl train {shlex.quote(str(args.folder / _FILES[0]))}")

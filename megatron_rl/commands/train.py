@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
     speaks = not int(os.environ.get("RANK", 0))
     for warning in [*translation.warnings, *(f"{path} is missing on this machine" for path in loaded.missing)] * speaks:
         print(f"warning: {warning}", file=sys.stderr)
+    if config.architecture and not config.load and speaks:
+        print("warning: the weights are random, as there is an `architecture` and nothing to `load`", file=sys.stderr)
     if not args.check:
         from megatron_rl.run.launch import train
 

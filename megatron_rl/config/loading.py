@@ -36,16 +36,16 @@ def read_config(
     settings, lines = read_yaml(path) if path else ({"MODEL_ARGS": {}}, {})
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold keys and values, at least `model` and `environments`")
-    context: dict[str, Any] = {"base": path.resolve().parent if path else Path.cwd()}
+    base = path.resolve().parent if path else Path.cwd()
     translation = Translation()
     sources: dict[Location, str]
     if upstream := is_upstream_form(settings):
-        replaced = {override.partition("=")[0] for override in overrides}
-        translation = translate(read_flags(path, settings, lines, flags), replaced, checking)
+        given = read_flags(path, settings, lines, flags)
+        replaced = {override.partition("=")[0]: _parse_override(override, {})[1] for override in overrides}
+        translation = translate(given, replaced, checking)
         settings, sources = {}, {tuple(key.split(".")): source for key, source in translation.sources.items()}
         for key, value in translation.settings.items():
             _assign(settings, tuple(key.split(".")), value)
-        context["missing"] = [] if checking else None
     elif flags:
         raise ValueError(f"{flags[0][0]}: flags go with configs in Megatron RL's form; here, write key.sub=value")
     else:
@@ -65,16 +65,18 @@ def read_config(
         if "${" in str(settings["output_dir"]) and not checking:
             raise ValueError(f"output_dir: {settings['output_dir']} has a variable that is not set")
 
-    for last_try in (False, True):
+    # The last try of a check puts up with missing files.
+    attempts: list[list[Path] | None] = [None, None, *([[]] if upstream and checking else [])]
+    for missing in attempts:
         try:
-            config = Config.model_validate(settings, context=context)
-            return LoadedConfig(config, translation, context.get("missing") or [])
+            config = Config.model_validate(settings, context={"base": base, "missing": missing})
+            return LoadedConfig(config, translation, missing or [])
         except ValidationError as invalid:
             problems = invalid.errors()
         # Shells complete paths from the working directory, so an override's path may start there too.
         for location in {problem["loc"] for problem in problems} & overridden.keys():
             value = overridden[location]
-            if not last_try and isinstance(value, str) and value and Path(value.partition(":")[0]).exists():
+            if isinstance(value, str) and value and os.path.exists(value.partition(":")[0]):
                 _assign(settings, location, str(Path.cwd() / value))
     raise ValueError("\n".join(_describe(problem, sources, path or "command line") for problem in problems))
 
@@ -125,7 +127,8 @@ def _assign(settings: Any, location: Location, value: Any) -> None:
 def _describe(problem: ErrorDetails, sources: dict[Location, str], path: Path | str) -> str:
     location = problem["loc"]
     nearby = [location[:length] for length in range(len(location), 0, -1)]
-    nearby[1:1] = [key for key in sources if location and key[: len(location)] == location]
+    inside = [key for key in sources if location and key[: len(location)] == location]
+    nearby[1:1] = sorted(inside, key=lambda key: not sources[key].startswith("override"))
     source = next((sources[key] for key in nearby if key in sources), str(path))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":

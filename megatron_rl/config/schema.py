@@ -1,11 +1,13 @@
 """The trainer's settings, and the config that joins them with the server's and the rollouts'."""
 
+import difflib
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from inference_server.config import Device, InferenceConfig, Precision
+from inference_server.model.architecture import KNOWN_OPTIONS
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.plugins import ObjectReference, excuse_missing, resolve_path
 
@@ -180,6 +182,15 @@ class Config(Section):
                 raise ValueError(f"there is no folder {folder}")
             return str(folder)
         return name
+
+    @field_validator("architecture")
+    @classmethod
+    def _known_options(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name in sorted((options or {}).keys() - KNOWN_OPTIONS):
+            raise ValueError(
+                f"{name} is unknown; did you mean {difflib.get_close_matches(name, KNOWN_OPTIONS, 1, 0)[0]}?"
+            )
+        return options and {name: value for name, value in options.items() if (name, value) != ("vocab_size", None)}
 
     @field_validator("load")
     @classmethod

@@ -73,7 +73,7 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[Location, int]]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         raise ValueError(f"{source}{line}: {error.problem}{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, KeyError) as error:
         raise ValueError(f"{source} is not readable YAML: {error}") from error
 
 

@@ -31,6 +31,7 @@ function episodeCard(episode, shared) {
     element("b", "", reward === null ? "unscored" : `reward ${short(reward)}`),
     advantage === null ? "" : `, advantage ${short(advantage)}`,
     element("div", "quiet", facts.join(" · ")),
+    episode.error ? element("div", "call error", episode.error) : "",
     ...episode.messages.slice(shared).map(message),
   );
 }

@@ -53,7 +53,7 @@ def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, A
         if fitting := [index for index, text in enumerate(texts) if message["text"].strip()[:200] in text]:
             message |= turns.pop(fitting[-1])
     messages += [{"role": "assistant, in another branch", "text": "", "calls": [], **turn} for turn in turns]
-    scores = {name: record.get(name) for name in ("reward", "advantage", "reward_parts", "end_reason")}
+    scores = {name: record.get(name) for name in ("reward", "advantage", "reward_parts", "end_reason", "error")}
     length = sum(len(turn["generation_token_ids"]) for turn in record["turns"])
     return scores | {"length": length, "messages": messages}
 

@@ -23,6 +23,8 @@ def write_report(run: Path, others: Sequence[Path] = ()) -> Path:
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
     config = read_yaml(run / "config.yaml")[0]
+    if not isinstance(config, dict) or "model" not in config:
+        raise ValueError(f"{run / 'config.yaml'} is not a run's config: it names no model")
     data = {
         "runs": [_describe_run(folder, name) for folder, name in zip(folders, names, strict=True)],
         "sections": SECTIONS,

@@ -29,6 +29,8 @@ class RunFolder:
         self.resumed = self.checkpoints.newest_state()
         if not self.resumed and (self.path / "hf").exists():
             raise ValueError(f"{self.path} holds a finished run with no checkpoint: choose another output_dir")
+        if (self.path / "config.yaml").exists() and not (self.path / "metrics.jsonl").exists():
+            raise ValueError(f"{self.path} has a config.yaml that a run would overwrite: choose another output_dir")
         self.start_step = self.resumed.step if self.resumed else 0
         self.run_id = self.resumed.run_id if self.resumed else secrets.token_hex(6)
         today = self.resumed.template_date if self.resumed else datetime.date.today()
@@ -106,7 +108,11 @@ def exclusive(folder: Path) -> Iterator[None]:
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """Every whole line; a crash may have cut the last."""
     path = run / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+    try:
+        rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+        return sorted(rows, key=lambda row: int(row["step"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
 def write_whole(path: Path, text: str) -> None:

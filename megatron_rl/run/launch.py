@@ -38,6 +38,7 @@ def train(config: Config) -> None:
             rollouts: Rollouts | Replay = Replay(config, config.replay, supervisor, folder)
         else:
             rollouts = Rollouts(config, supervisor, folder, stop)
+        _report_edits(config, folder, rollouts.fingerprints)
         check_model(config)
         model_folder = initial_model(config)
         if isinstance(rollouts, Rollouts):
@@ -52,7 +53,7 @@ def train(config: Config) -> None:
             if folder.resumed:
                 ranks.load(folder.checkpoints.path(folder.start_step))
                 rollouts.finished = {batch.step: batch for batch in folder.resumed.owed}
-                _report_resume(folder, rollouts.fingerprints)
+                display.say(f"Resuming after step {folder.start_step}")
             folder.rewind()
             cleanup.callback(_write_report, folder)
             cleanup.enter_context(dashboards)
@@ -84,9 +85,12 @@ def _write_report(folder: RunFolder) -> None:
         folder.display.warn(f"the report could not be written: {error}")
 
 
-def _report_resume(folder: RunFolder, fingerprints: dict[str, str]) -> None:
-    assert folder.resumed
-    folder.display.say(f"Resuming after step {folder.start_step}")
+def _report_edits(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> None:
     for name, digest in fingerprints.items():
-        if folder.resumed.fingerprints.get(name) != digest:
+        if folder.resumed and folder.resumed.fingerprints.get(name) != digest:
+            if folder.start_step == config.steps:
+                raise ValueError(
+                    f"{name} has changed, but {config.output_dir} holds a finished run: choose another output_dir to "
+                    "start afresh, or raise steps to go on"
+                )
             folder.display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")

@@ -10,6 +10,7 @@ from megatron_rl.run.hosts import host_count, ranks_per_host
 _GIB = 2**30
 _ASSUMED_PROMPT_TOKENS = 128
 _KEPT_LOGIT_BYTES = 2**28
+_PLANNED_GPU_GIB = 78.0  # for `device: cuda` on a machine without a GPU: what one of 80 GB offers
 # Python and its libraries, measured on CPU. On a GPU an allowance for CUDA's contexts and NCCL's buffers.
 _OVERHEAD_GIB = {"trainer": 0.45, "engine": 0.2, "others": 0.45, "cuda": 4.0}
 
@@ -19,7 +20,7 @@ class MemoryEstimate:
     parts: dict[str, float]  # in GiB, for the fullest rank and one engine process
     peak: float
     place: str
-    capacity: float | None  # unknown for a GPU that this machine lacks
+    capacity: float
 
     def lines(self) -> list[str]:
         rows = self.parts | {f"peak on {self.place}": self.peak}
@@ -27,7 +28,7 @@ class MemoryEstimate:
 
     @property
     def warning(self) -> str | None:
-        if self.capacity is None or self.peak <= self.capacity:
+        if self.peak <= self.capacity:
             return None
         return (
             f"this run needs about {self.peak:.1f} GiB on {self.place}, which has {self.capacity:.1f}: spread it with "
@@ -52,14 +53,14 @@ def estimate_memory(config: Config, shape: Architecture) -> MemoryEstimate:
     parts["engine weights"] = ((shape.parameters - embeddings) / inference.tensor + embeddings) * itemsize
     parts = {name: size / _GIB for name, size in parts.items()}
 
-    capacity = None if planned else free_memory(here) / _GIB
+    capacity = _PLANNED_GPU_GIB if planned else free_memory(here) / _GIB
     engines = inference.replicas or (max(ranks_per_host(config) // inference.tensor, 1) if on_gpu else 1)
     token_gib = shape.kv_values_per_token * itemsize / inference.tensor / _GIB
     needed = step_tokens * (1 + rollout.lag) / (engines * host_count(config)) * token_gib
     if inference.num_blocks:
         allowed = inference.num_blocks * inference.block_size * token_gib
     else:
-        allowed = inference.memory_share * capacity if capacity else needed
+        allowed = inference.memory_share * max(capacity - parts["engine weights"] * on_gpu, 0)
     parts["KV cache"] = allowed if on_gpu else min(needed, allowed)  # a CPU's pages are mapped as they are used
 
     weights, gradients, optimizer, activations, engine, cache = parts.values()

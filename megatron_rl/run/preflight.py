@@ -17,6 +17,10 @@ def check_config(config: Config, missing: list[Path]) -> Architecture | None:
 
     if not any(Path(file) in missing for it in config.environments for file in (it.train, it.eval) if file):
         Collector(config.environments, config.rollout, config.eval, config.seed)
+    if config.load and config.load not in missing:
+        from megatron_rl.backend.torch_dist import iteration_folder
+
+        iteration_folder(config.load)
     unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
     return None if unknown else check_model(config)
 

@@ -119,7 +119,7 @@ class Rollouts:
     def _start_worker(self) -> dict[str, str]:
         address = f"ipc://{self._supervisor.folder}/rollouts-{self._restarts}"
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-        self._socket.linger = 0
+        self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.set_hwm(0)
         self._socket.bind(address)
         entry = "megatron_rl.run.rollout_worker:main"

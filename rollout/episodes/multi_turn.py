@@ -10,7 +10,7 @@ from rollout.episodes.player import Assignment, Services
 from rollout.episodes.recorder import Recorder
 from rollout.health import Health
 from rollout.trajectory import Row, Trajectory
-from rollout.user_code import UserCodeFailed
+from rollout.user_code import UserCodeFailed, in_brief
 
 
 class MultiTurnPlayer(ABC):
@@ -32,7 +32,7 @@ class MultiTurnPlayer(ABC):
 
     async def _episode(self, assignment: Assignment, member: int, services: Services) -> Trajectory:
         recorder = Recorder(services.endpoint, self.config, assignment.sampling_of(member))
-        reward, seconds = None, self.config.episode_seconds
+        reward, error, seconds = None, None, self.config.episode_seconds
         try:
             async with asyncio.timeout(seconds):
                 reward = await self.play_episode(assignment.row, recorder, services)
@@ -41,11 +41,11 @@ class MultiTurnPlayer(ABC):
             end_reason = "time_limit"
             self.health.warn_once(end_reason, f"an episode ran past `episode_seconds` ({seconds:g}) and is unscored")
         except UserCodeFailed as failure:
-            end_reason = "error"
+            end_reason, error = "error", in_brief(f"{self.culprit} {failure}")
             self.health.explain_failure("episode_errors", self.culprit, str(failure))
         if recorder.too_long and not recorder.turns:
             raise recorder.too_long
         self.health.record_sample(failed=end_reason == "error")
         if end_reason.endswith("_limit"):
             self.health.counts[end_reason] += 1
-        return Trajectory(recorder.turns, recorder.messages, reward if recorder.turns else None, end_reason)
+        return Trajectory(recorder.turns, recorder.messages, reward if recorder.turns else None, end_reason, {}, error)

@@ -11,7 +11,7 @@ from rollout.grading.grader import Grader
 from rollout.health import Health
 from rollout.prompts import Prompter, as_messages, with_system_prompt
 from rollout.trajectory import Row, Trajectory
-from rollout.user_code import UserCodeFailed
+from rollout.user_code import UserCodeFailed, in_brief
 
 
 class SingleTurnPlayer:
@@ -41,16 +41,18 @@ class SingleTurnPlayer:
         trajectories = []
         for reply, scores in zip(replies, zip(*by_grader, strict=True), strict=True):
             parts: dict[str, float] = {}
+            error = None
             for grader, score in zip(self._graders, scores, strict=True):
                 if isinstance(score, UserCodeFailed):
                     self._health.explain_failure("grader_errors", f"the reward {grader.name}", str(score))
+                    error = in_brief(f"the reward {grader.name} {score}")
                 else:
                     parts[grader.name] = score
             scored = len(parts) == len(self._graders)
             self._health.record_sample(failed=not scored)
             reward = sum(grader.weight * parts[grader.name] for grader in self._graders) if scored else None
             end_reason = "max_tokens" if reply.turn.finish_reason == "length" else "done"
-            trajectories.append(Trajectory([reply.turn], [*messages, reply.message], reward, end_reason, parts))
+            trajectories.append(Trajectory([reply.turn], [*messages, reply.message], reward, end_reason, parts, error))
         return trajectories
 
 

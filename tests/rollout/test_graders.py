@@ -94,9 +94,11 @@ async def test_fault_24_failures_leave_samples_unscored(server, connected, grade
     server.script = lambda body, sample: replies[sample]
     children = set(psutil.Process().children())
     async with connected(graded(name), group_size=len(replies), grader_seconds=2, grader_workers=1) as collector:
-        rewards = [it.reward for it in (await collector.group(0)).trajectories]
+        episodes = (await collector.group(0)).trajectories
         metrics = collector.take_metrics()
-    assert rewards == [1, 0, None, 1, None, None, None, None, None, None, 0.5]
+    assert [it.reward for it in episodes] == [1, 0, None, 1, None, None, None, None, None, None, 0.5]
+    assert all(bool(it.error) == (it.reward is None) for it in episodes)
+    assert "ZeroDivisionError" in episodes[5].error
     assert metrics["rollout/unscored"] == metrics["rollout/dataset/grader_errors"] == 7
     assert caplog.text.count("ZeroDivisionError") == 1
     assert f'rewards.py", line {24 if name == "obey" else 27}' in caplog.text

@@ -100,6 +100,8 @@ def test_more_steps_extend_a_run_and_an_edited_file_is_reported(finished, tmp_pa
     original = reward.read_text()
     try:
         reward.write_text(original + "# edited\n")
+        with pytest.raises(ValueError, match="holds a finished run"):
+            train_here(*finished)
         run = train_here(*finished, "steps=5")
     finally:
         reward.write_text(original)
@@ -117,6 +119,8 @@ def test_what_would_make_a_resume_wrong_is_refused_and_changes_nothing(finished,
         train_here(*finished, "rollout.group_size=2", "seed=1")
     with pytest.raises(ValueError, match="steps is 3, but 4 are done"):
         train_here(*finished, "steps=3")
+    with pytest.raises(ValueError, match=r"has a config\.yaml that a run would overwrite"):
+        train_here(finished[0], f"output_dir={finished[0].parent}")
     with exclusive(run), pytest.raises(ValueError, match="another run is using"):
         train_here(*finished)
     tensors = next((run / "checkpoints" / "step_000004").glob("*.distcp"))

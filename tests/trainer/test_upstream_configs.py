@@ -73,6 +73,24 @@ def test_flags_stand_alone_and_overrides_come_last(check, files):
     assert resolved(check(CASE, "MODEL_ARGS.--num-layers=3"))["architecture"]["num_hidden_layers"] == 3
 
 
+def test_overrides_reach_what_is_derived_from_the_flags(check, files, monkeypatch):
+    monkeypatch.chdir(files)
+    (files / "here.jsonl").write_text((files / "countdown.jsonl").read_text())
+    overrides = [
+        "output_dir=x",
+        "eval.every=1",
+        "grpo.algorithm=dapo",
+        "optimizer.lr=0.5",
+        "environments.0.train=here.jsonl",
+    ]
+    output = check(CASE, "--save-interval", "2", *overrides)
+    config = resolved(output)
+    assert (config["checkpoint"]["every"], config["grpo"]["refills"], config["grpo"]["clip_high"]) == (1, 4, 0.28)
+    assert [config["environments"][0][key] for key in ("holdout", "train")] == [32, str(files / "here.jsonl")]
+    assert "No effect here: --lr: an override replaces it" in output.out
+    assert "the weights are random" in output.err
+
+
 def test_the_ranks_that_are_left_become_data_parallel(check, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     assert resolved(check(CASE, "--tensor-model-parallel-size", "2", "parallel.pipeline=2"))["parallel"]["data"] == 2
@@ -92,6 +110,13 @@ def test_the_ranks_that_are_left_become_data_parallel(check, monkeypatch):
         ("--rl-use-sequence-packing", "add --calculate-per-token-loss"),
         ("--global-batch-size 3", "must hold whole groups"),
         ("--load elsewhere", "add --finetune"),
+        ("--no-perform-rl-step", "cannot be turned off"),
+        ("--kv-channels 15", "head_dim must be even"),
+        ("--num-query-groups 0", "makes no sense"),
+        ("--num-experts 4 --moe-router-topk 9", "num_experts_per_tok must be"),
+        ("architecture.hidden_size=null", "hidden_size must be a whole number"),
+        ("architecture.num_layers=4", "did you mean num_hidden_layers?"),
+        ("--load . --finetune", "is no torch_dist checkpoint"),
         ("--add-qkv-bias", "no implemented architecture"),
     ],
 )
@@ -123,6 +148,14 @@ def test_the_checkpoints_own_arguments_win(check, files):
         "llama",
     ]
     assert config["optimizer"]["lr"] == 1e-3
+
+    # Megatron-LM's own progress in the folder to save to is never ignored.
+    resuming = (CASE, "--load", folder.parent, "--save", folder.parent, "--use-checkpoint-args")
+    assert "add --finetune" in check(*resuming, status=2).err
+    torch.save({"args": argparse.Namespace(rotary_interleaved=True)}, folder / "common.pt")
+    assert "--rotary-interleaved: it is not implemented" in check(*resuming, "--finetune", status=2).err
+    (folder / "common.pt").write_text("cut off")
+    assert "is damaged" in check(*resuming, "--finetune", status=2).err
 
 
 def test_agents_are_translated_or_refused(check, files):

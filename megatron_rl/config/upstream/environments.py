@@ -24,12 +24,14 @@ def translate_agents(path: Path, flags: Flags, held_out: int | None) -> list[dic
     entries, lines = read_yaml(path)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError(f"{path} must hold a list of agents, each with agent_type, agent_args and weight")
-    environments = []
+    environments: list[dict[str, Any]] = []
     for index, entry in enumerate(entries):
         try:
             environments.append(_environment(dict(entry), flags, held_out))
         except ValueError as error:
             raise ValueError(f"{path}, line {lines[index,]}: {error}") from None
+        if any(earlier["name"] == environments[-1]["name"] for earlier in environments[:-1]):
+            environments[-1]["name"] += f"_{index + 1}"
     return environments
 
 
@@ -39,6 +41,7 @@ def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> d
         raise ValueError("agent_args: expected keys and values")
     arguments = {name: flags.expand(value) for name, value in given.items()}
     weight, only_evaluated = entry.pop("weight", 1.0), entry.pop("evaluation_only", False)
+    usual_split = "test" if only_evaluated else "train"
     if kind == "CountdownAgent":
         environment, hub_name = _countdown(), "Jiayi-Pan/Countdown-Tasks-3to4"
     elif kind == "GSM8KAgent":
@@ -48,11 +51,12 @@ def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> d
             f"agent_type {kind} is not translated; CountdownAgent and GSM8KAgent are. Give others as an override, "
             "such as environments=[{type: math, train: FILE}]"
         )
-    hub_source = f"hf:{arguments.pop('hf_dataset_name', hub_name)}@{arguments.pop('split', 'train')}"
-    file = arguments.pop("dataset_file", None)
-    if unknown := [*entry, *(f"agent_args.{name}" for name in arguments)]:
+    hub_name, split = arguments.pop("hf_dataset_name", hub_name), arguments.pop("split", usual_split)
+    if (file := arguments.pop("dataset_file", None)) and split != usual_split:
+        raise ValueError(f"split {split} cannot be picked from a dataset_file: name that split's own file")
+    if unknown := [*map(str, entry), *(f"agent_args.{name}" for name in arguments)]:
         raise ValueError(f"{', '.join(unknown)} of {kind} is unknown here, and might change the result")
-    source = flags.path(file) if file else hub_source
+    source = flags.path(str(file)) if file else f"hf:{hub_name}@{split}"
     if only_evaluated:
         return environment | {"eval": source, "weight": 0}
     return environment | {"train": source, "weight": weight, "holdout": held_out}
@@ -63,7 +67,7 @@ def _countdown() -> dict[str, Any]:
 
 
 def _gsm8k(arguments: dict[str, Any]) -> dict[str, Any]:
-    if (form := arguments.pop("answer_format", "boxed")) not in _ANSWER_FORMS:
+    if (form := str(arguments.pop("answer_format", "boxed"))) not in _ANSWER_FORMS:
         raise ValueError(f"answer_format {form} is none of {', '.join(_ANSWER_FORMS)}")
     weights = {
         "correct": 1.0,

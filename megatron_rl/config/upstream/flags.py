@@ -70,7 +70,7 @@ FLAGS: dict[str, Flag] = {
     "pretrained-checkpoint": Flag(str, feeds="load"),
     "finetune": Flag(bool, feeds="load"),
     "no-load-optim": Flag(bool, feeds="load"),
-    "use-checkpoint-args": Flag(bool, feeds="architecture, where the checkpoint has its arguments"),
+    "use-checkpoint-args": Flag(bool, feeds="architecture"),
     "ckpt-format": Flag(str, only=("torch_dist",)),
     "save": Flag(str, "output_dir"),
     "save-interval": Flag(int, feeds="checkpoint.every"),
@@ -114,7 +114,7 @@ FLAGS: dict[str, Flag] = {
     "rl-default-temperature": Flag(float, "rollout.temperature"),
     "rl-default-top-p": Flag(float, feeds="rollout.top_p"),
     "rl-default-top-k": Flag(int, feeds="rollout.top_k", default=-1),
-    "rl-partial-rollouts": Flag(bool, feeds="rollout.partial, at a lag above 0"),
+    "rl-partial-rollouts": Flag(bool, feeds="rollout.partial"),
     "rl-generation-lag": Flag(float, feeds="rollout.lag"),
     "rl-max-inflight-requests": Flag(int, feeds="rollout.lag"),
     "rl-kv-cache-management-mode": Flag(str, feeds="rollout.partial_kv", only=("persist", "offload", "recompute")),
@@ -130,7 +130,7 @@ FLAGS: dict[str, Flag] = {
     "expert-model-parallel-size": Flag(int, "parallel.expert"),
     "sequence-parallel": Flag(bool, "parallel.sequence"),
     "context-parallel-size": Flag(int, only=(1,)),
-    "recompute-granularity": Flag(str, feeds="trainer.recompute"),
+    "recompute-granularity": Flag(str, feeds="trainer.recompute", only=("full", "selective")),
     "recompute-activations": Flag(bool, "trainer.recompute"),
     "rl-inference-tensor-model-parallel-size": Flag(int, "inference.tensor"),
     "rl-offload-optimizer-during-inference": Flag(bool, "trainer.offload_optimizer"),
@@ -180,13 +180,23 @@ FLAGS: dict[str, Flag] = {
         valued="""transformer-impl attention-backend distributed-backend distributed-timeout-minutes recompute-method
             recompute-num-layers moe-token-dispatcher-type""",
     ),
-    **_idle("the vocabulary is padded as the layout needs, and never sampled", valued="make-vocab-size-divisible-by"),
+    **_idle(
+        "--vocab-size sets the size, and a layout pads it with rows that are never sampled",
+        valued="make-vocab-size-divisible-by",
+    ),
     **_idle("a missing or misshapen weight is always an error", valued="dist-ckpt-strictness"),
     **_idle("randomness derives from the seed, and has no state", switches="no-load-rng no-save-rng"),
     **_idle(
         "checkpoints hold the groups that are not yet trained",
         switches="rl-durable-rollout-bank",
         valued="rl-rollout-bank-dir rl-rollout-bank-max-bytes",
+    ),
+    **_refused(
+        "it is not implemented, and would change the model",
+        switches="""rotary-interleaved apply-layernorm-1p squared-relu multi-latent-attention
+            moe-router-enable-expert-bias""",
+        valued="""window-size rotary-seq-len-interpolation-factor moe-shared-expert-intermediate-size
+            moe-router-topk-scaling-factor moe-router-num-groups mtp-num-layers""",
     ),
     **_refused("there is no loss scaling; use --bf16", switches="fp16", valued="fp8-format loss-scale"),
     **_refused("set inference.tool_parser and inference.reasoning_parser instead", valued="rl-inference-parsers"),

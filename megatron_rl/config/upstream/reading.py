@@ -11,7 +11,8 @@ from typing import Any
 from megatron_rl.config.upstream.flags import FLAGS
 from megatron_rl.config.yaml_text import Location, parse_yaml
 
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?}")
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?}|\$(\w+)")
+_ACCEPTED_TYPES: dict[type, list[type]] = {bool: [bool], int: [int], float: [int, float], str: [int, float, str]}
 _HARNESS_KEYS = ("TEST_TYPE", "METRICS", "LAUNCHER", "TEST_EVALUATION")
 
 
@@ -34,39 +35,41 @@ class Flags:
 
     def path(self, text: str) -> str:
         """Megatron's paths start at the working directory, and ours at the config's folder. Either will do."""
-        found = (str(root / text) for root in (Path.cwd(), self.base) if (root / text).exists())
+        found = (str(root / text) for root in (Path.cwd(), self.base) if os.path.exists(root / text))
         return next(found, str(self.base / text) if "${" in text else text)  # otherwise it may be a hub name
 
     def expand(self, value: Any) -> Any:
         """A variable that is not set stays as it is written, since an override may yet replace the value."""
 
         def substitute(match: re.Match[str]) -> str:
-            found = self.variables.get(match[1]) or os.environ.get(match[1]) or match[2]
-            if found is None:
-                self.unset_variables.add(match[1])
-            return match[0] if found is None else found
+            name = match[1] or match[3]
+            if (found := self.variables.get(name) or os.environ.get(name) or match[2]) is None:
+                self.unset_variables.add(name)
+            return f"${{{name}}}" if found is None else found
 
         return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
 
     def set(self, flag: str, value: Any, place: str) -> None:
         name, source = flag.removeprefix("--"), f"{place}: {flag}"
         if name not in FLAGS and (plain := FLAGS.get(name.removeprefix("no-"))) and plain.kind is bool:
-            name, value = name.removeprefix("no-"), value is False
+            name, value = name.removeprefix("no-"), str(value).lower() == "false"
         if name not in FLAGS:
             close = "".join(f"; did you mean --{it}?" for it in difflib.get_close_matches(name, [*FLAGS, "check"], 1))
             raise ValueError(f"{source}: this flag is unknown here, and might change the result{close}")
         self.given.pop(name, None)
         self.sources[name], rule = source, FLAGS[name]
-        if (value := self.expand(value)) is None or value is False or value == "":
+        if isinstance(value := self.expand(value), str) and rule.kind is not str:
+            if "${" in value:
+                raise self.refusal(name, f"{value} is not set")
+            value = parse_yaml(value, source)[0]
+        if value is False and rule.only == (True,):
+            raise self.refusal(name, "cannot be turned off here")
+        if value is None or value is False or value == "":
             return
         if rule.refused:
             raise self.refusal(name, rule.refused)
-        if rule.kind is not str and isinstance(value, str):
-            value = parse_yaml(value, source)[0]
-        if rule.kind is bool and value is False:
-            return
-        if rule.kind is not str and type(value) not in (rule.kind, int if rule.kind is float else None):
-            expected = {bool: "true or false", int: "a whole number", float: "a number"}[rule.kind]
+        if type(value) not in _ACCEPTED_TYPES[rule.kind]:
+            expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[rule.kind]
             raise self.refusal(name, f"expected {expected}, not {value!r}")
         if rule.only and value not in rule.only:
             raise self.refusal(name, f"{value} is not implemented; only {', '.join(map(str, rule.only))} is")
@@ -91,7 +94,7 @@ def read_flags(
         elif not isinstance(value or {}, dict):
             raise ValueError(f"{place}: expected keys and values")
     for name, value in (document.get("ENV_VARS") or {}).items():
-        flags.variables[str(name)] = str(flags.expand(value))
+        flags.variables[str(name)] = "" if value is None else str(flags.expand(value))
 
     arguments = (document.get("MODEL_ARGS") or {}).items()
     placed = {str(flag): (value, f"{path}, line {lines.get(('MODEL_ARGS', flag))}") for flag, value in arguments}
@@ -124,7 +127,8 @@ def split_command_line(words: Sequence[str], own: Sequence[str]) -> tuple[list[s
                 raise ValueError(f"command line: {flag} needs a value")
             flags.append((flag, None if (text := waiting.pop(0)) == "null" else text))
         else:
-            flags.append((flag, waiting.pop(0) == "true" if waiting[:1] in (["true"], ["false"]) else True))
+            spelt_out = bool(waiting) and waiting[0].lower() in ("true", "false")
+            flags.append((flag, waiting.pop(0) if spelt_out else True))
     return ours, flags
 
 
@@ -136,7 +140,8 @@ def stored_model_flags(checkpoint: Path) -> Iterator[tuple[str, Any]]:
     renamed = {"norm-epsilon": "layernorm_epsilon", "vocab-size": "padded_vocab_size"}
     for name, rule in FLAGS.items():
         key = next((it for it in (renamed.get(name), name.replace("-", "_")) if it and it in stored), None)
-        shapes_model = (rule.sets or rule.feeds).startswith("architecture") or name == "rotary-percent"
+        shapes_model = (rule.sets or rule.feeds).startswith("architecture") or "change the model" in rule.refused
+        shapes_model |= name in ("rotary-percent", "moe-router-score-function", "moe-layer-freq")
         if key and shapes_model and name not in ("use-checkpoint-args", "max-position-embeddings"):
             yield f"--{name}", stored[key]
     if "add_bias_linear" in stored:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.config.schema import PRESETS
 from megatron_rl.config.upstream.environments import find_list, translate_agents
 from megatron_rl.config.upstream.flags import FLAGS
 from megatron_rl.config.upstream.reading import Flags, stored_model_flags
 
 _MOST_REFILLS = 64
-_SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads", "max-position-embeddings")
+_SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads")
 
 
 @dataclass
@@ -23,80 +24,99 @@ class Translation:
     warnings: list[str] = field(default_factory=list)
 
 
-def translate(flags: Flags, overridden: set[str], checking: bool) -> Translation:
-    """`overridden` are the keys of the overrides. Flags for a section that is replaced whole need not hold."""
-    if "model" in overridden:  # it brings its own weights, and its own shape unless that is being adjusted too
-        typed = {FLAGS[name].sets for name, source in flags.sources.items() if source.startswith("command line")}
-        adjusted = any(key.startswith("architecture.") for key in overridden | typed)
-        overridden = overridden | {"load"} | (set() if adjusted else {"architecture"})
-    result = Translation(variables=flags.variables)
-    load = None if "load" in overridden else _checkpoint(flags)
+def translate(flags: Flags, overrides: dict[str, Any], checking: bool) -> Translation:
+    """`overrides`, by dotted key, are applied afterwards. Flags that they replace need not hold."""
+    result, replaced = Translation(variables=flags.variables), _replaced_keys(flags, overrides)
+    load = None if "load" in replaced else _checkpoint(flags)
     if load and flags["use-checkpoint-args"] and Path(load).is_dir():
         for flag, value in stored_model_flags(Path(load)):
             flags.set(flag, value, f"the arguments in {load}")
     if "${" in (flags["tensorboard-dir"] or ""):
         result.warnings.append(f"--tensorboard-dir is left out, as {flags.given.pop('tensorboard-dir')} is not set")
 
-    settings = result.settings
-    settings |= {rule.sets: flags[name] for name, rule in FLAGS.items() if rule.sets and flags[name] is not None}
+    settings = {rule.sets: flags[name] for name, rule in FLAGS.items() if rule.sets and flags[name] is not None}
     settings |= _batching(flags) | _sampling(flags) | _loss(flags)
-    settings |= _schedule(flags, updates_per_step=flags["grpo-iterations"] * settings["grpo.mini_batches"])
+    settings |= _schedule(flags, settings["grpo.mini_batches"], saves=bool(flags["save"] or "output_dir" in overrides))
     settings |= {"precision": "bf16" if flags["bf16"] else "fp32", "load": load}
     settings.setdefault("inference.tensor", flags["tensor-model-parallel-size"])
     if flags["recompute-granularity"]:
         settings["trainer.recompute"] = True
-    if "architecture" in overridden:
-        result.settings = settings = {key: it for key, it in settings.items() if not key.startswith("architecture")}
-    else:
+    if "architecture" not in replaced:
         settings |= _architecture(flags)
-    if "model" not in overridden:
+    if "model" not in replaced:
         if not flags["tokenizer-model"]:
             raise flags.refusal("tokenizer-model", "is required, unless model=NAME names a Hugging Face model")
         settings["model"] = flags.path(flags["tokenizer-model"])
-
-    if "environments" not in overridden:
-        if not flags["langrl-env-config"]:
-            raise flags.refusal("langrl-env-config", "is required")
-        held_out = flags["rl-prompts-per-eval"] if 0 < settings["eval.every"] <= settings["steps"] else None
-        if (agents := find_list(flags)).exists() or not checking:
-            settings["environments"] = translate_agents(agents, flags, held_out)
-        else:
-            result.warnings.append(f"there is no file {agents}; generated Countdown tasks stand in for this check")
-            settings["environments"] = [{"type": "countdown"}]
+    if "environments" not in replaced:
+        settings["environments"] = _environments(flags, settings | overrides, result.warnings if checking else None)
     if checking:
         result.warnings += [f"${{{name}}} is not set" for name in sorted(flags.unset_variables)]
-    _account(flags, result, overridden)
+    result.settings = {key: value for key, value in settings.items() if not _within(key, replaced)}
+    _account(flags, result, replaced)
     return result
 
 
-def _account(flags: Flags, result: Translation, overridden: set[str]) -> None:
+def _replaced_keys(flags: Flags, overrides: dict[str, Any]) -> set[str]:
+    replaced = set(overrides) | {f"grpo.{key}" for key in PRESETS.get(str(overrides.get("grpo.algorithm")), {})}
+    if "model" in overrides:  # it brings its own weights, and its own shape unless that is being resized too
+        typed = {name for name, source in flags.sources.items() if source.startswith("command line")}
+        if not typed & {"load", "pretrained-checkpoint"}:
+            replaced.add("load")
+        if not typed & {*_SIZES} and not any(key.startswith("architecture.") for key in overrides):
+            replaced.add("architecture")
+    return replaced
+
+
+def _within(key: str, keys: set[str]) -> bool:
+    return key in keys or key.partition(".")[0] in keys
+
+
+def _account(flags: Flags, result: Translation, replaced: set[str]) -> None:
     idle = {"it is for Megatron-LM's test harness": flags.harness_keys} if flags.harness_keys else {}
     for name, value in flags.given.items():
         rule = FLAGS[name]
-        keys = rule.sets or rule.feeds
-        top_key = keys.replace(",", ".").partition(".")[0]
-        if top_key in overridden:
-            idle.setdefault("an override replaces it", []).append(f"--{name}")
-        elif rule.idle:
-            idle.setdefault(rule.idle, []).append(f"--{name}")
+        keys = (rule.sets or rule.feeds).split(", ")
+        if all(_within(key, replaced) for key in keys):
+            reason = "an override replaces it"
+        elif name == "save-interval" and not result.settings.get("checkpoint.every"):
+            reason = "without --save or output_dir no checkpoint is written"
         else:
-            result.honoured.append(f"--{name}{'' if value is True else f' {value}'} -> {keys or 'as always here'}")
-            result.sources |= dict.fromkeys(keys.split(", "), flags.sources[name])
+            reason = rule.idle
+        if reason:
+            idle.setdefault(reason, []).append(f"--{name}")
+        else:
+            given = f"--{name}" if value is True else f"--{name} {value}"
+            result.honoured.append(f"{given} -> {', '.join(keys) or 'as always here'}")
+            result.sources |= dict.fromkeys(keys, flags.sources[name])
     result.without_effect = [f"{', '.join(names)}: {reason}" for reason, names in idle.items()]
 
 
+def _environments(flags: Flags, settings: dict[str, Any], warnings: list[str] | None) -> list[dict[str, Any]]:
+    """With a list of `warnings`, a missing file is no error."""
+    if not flags["langrl-env-config"]:
+        raise flags.refusal("langrl-env-config", "is required")
+    if not (agents := find_list(flags)).exists() and warnings is not None:
+        warnings.append(f"there is no file {agents}; generated Countdown tasks stand in for this check")
+        return [{"type": "countdown"}]
+    every, steps = settings["eval.every"], settings["steps"]
+    evaluates = isinstance(every, int) and isinstance(steps, int) and 0 < every <= steps
+    return translate_agents(agents, flags, held_out=settings["eval.prompts"] if evaluates else None)
+
+
 def _checkpoint(flags: Flags) -> str | None:
-    """`--load` of the folder that `--save` names is a resume, which a run here does by itself."""
-    if not flags["load"] or flags["load"] == flags["save"]:
+    """`--load` of the folder that `--save` names is a resume, which a run here does by itself from its own files."""
+    load = flags["load"] and flags.path(flags["load"])
+    own = flags["load"] == flags["save"] and not Path(load or "", "latest_checkpointed_iteration.txt").exists()
+    if not load or own:
         return flags["pretrained-checkpoint"] and flags.path(flags["pretrained-checkpoint"])
     if not flags["finetune"] and not flags["no-load-optim"]:
         raise flags.refusal("load", "only weights are read from Megatron-LM's checkpoints: add --finetune")
-    return flags.path(flags["load"])
+    return load
 
 
 def _architecture(flags: Flags) -> dict[str, Any]:
     rope = "use-rotary-position-embeddings" if flags["use-rotary-position-embeddings"] else "position-embedding-type"
-    for name in (*_SIZES, "swiglu", "disable-bias-linear", "normalization", rope):
+    for name in (*_SIZES, "max-position-embeddings", "swiglu", "disable-bias-linear", "normalization", rope):
         if not flags[name]:
             raise flags.refusal(name, "is required, since only Llama-style and Qwen-style models are implemented")
     kinds = {(): "llama", ("add-qkv-bias",): "qwen2", ("qk-layernorm",): "qwen3"}
@@ -129,7 +149,7 @@ def _batching(flags: Flags) -> dict[str, Any]:
             raise flags.refusal(name, "must be 1 or more")
     samples = flags["grpo-prompts-per-step"] * flags["grpo-group-size"]
     batch = flags["global-batch-size"] or samples
-    if samples % batch or batch % flags["grpo-group-size"]:
+    if batch < 0 or samples % batch or batch % flags["grpo-group-size"]:
         raise flags.refusal("global-batch-size", f"must hold whole groups, and divide a step's {samples} samples")
     lag, name = flags["rl-generation-lag"], "rl-generation-lag"
     if flags["rl-max-inflight-requests"] and lag is None:
@@ -171,9 +191,10 @@ def _loss(flags: Flags) -> dict[str, Any]:
     }
 
 
-def _schedule(flags: Flags, updates_per_step: int) -> dict[str, Any]:
+def _schedule(flags: Flags, mini_batches: int, saves: bool) -> dict[str, Any]:
     """Megatron counts optimizer steps or samples, and we count collections."""
-    batch = flags["global-batch-size"] or flags["grpo-prompts-per-step"] * flags["grpo-group-size"]
+    batch = flags["grpo-prompts-per-step"] * flags["grpo-group-size"] // mini_batches
+    updates_per_step = flags["grpo-iterations"] * mini_batches
 
     def steps(updates: int | None, samples: int | None = None) -> int:
         return math.ceil((updates or (samples or 0) // batch) / updates_per_step)
@@ -184,6 +205,6 @@ def _schedule(flags: Flags, updates_per_step: int) -> dict[str, Any]:
         "steps": min(total, steps(flags["exit-interval"]) or total),
         "optimizer.warmup_steps": steps(flags["lr-warmup-iters"], flags["lr-warmup-samples"]),
         "optimizer.decay_steps": steps(flags["lr-decay-iters"], flags["lr-decay-samples"]) or total,
-        "checkpoint.every": steps(flags["save-interval"]) if flags["save"] else 0,
+        "checkpoint.every": (steps(flags["save-interval"]) or total) if saves else 0,
         "eval.every": steps(flags["eval-interval"]),
     }
