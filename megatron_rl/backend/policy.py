@@ -102,7 +102,7 @@ class Policy:
         for index, tensor in enumerate(tensors):
             tensor.data.detach().copy_(loaded["optimizer"][index])
         adopt()
-        self.model.load_state_dict(loaded["model"])  # last: in fp32, `adopt` has overwritten the weights
+        self.model.load_state_dict(loaded["model"])
         self._updates = loaded["updates"]
         prepare_adam(self._optimizer, self._updates)
 

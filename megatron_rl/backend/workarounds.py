@@ -64,7 +64,8 @@ def run_on_cpu() -> None:
         stream=contextlib.nullcontext,
     )
     factories = {name: _cuda_means_cpu(getattr(torch, name)) for name in ("zeros", "ones", "empty", "tensor")}
-    proxy = _Proxy(torch, cuda=cuda, matmul=_matmul, **factories)
+    distributed = _Proxy(torch.distributed, all_gather=_gather_uneven, reduce_scatter=_reduce_scatter_uneven)
+    proxy = _Proxy(torch, cuda=cuda, distributed=distributed, matmul=_matmul, **factories)
     patched = [
         m for name, m in sys.modules.items() if name.startswith("megatron.core") and vars(m).get("torch") is torch
     ]
@@ -181,7 +182,8 @@ def _keep_adam_step_out_of_shards() -> None:
 
     def write(optimizer: Any, parameter: torch.Tensor, loaded: dict[str, torch.Tensor]) -> None:
         for name, tensor in read(optimizer, parameter).items():
-            tensor.detach().copy_(loaded[name])
+            if name != "param" or optimizer.config.bf16:  # in fp32 that is the model itself, and was not read
+                tensor.detach().copy_(loaded[name])
 
     DistributedOptimizer._get_main_param_and_optimizer_states = read
     DistributedOptimizer._set_main_param_and_optimizer_states = write
@@ -244,6 +246,21 @@ class _NoStream:
 
     def record_event(self) -> "_NoStream":
         return self
+
+
+def _gather_uneven(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
+    """Experts under tensor parallelism exchange parts of different sizes, which NCCL can and gloo cannot."""
+    if len({part.shape for part in parts}) == 1:
+        return torch.distributed.all_gather(parts, own, group, **options)
+    parts[group.rank()].copy_(own)
+    for rank, part in enumerate(parts):
+        torch.distributed.broadcast(part, group=group, group_src=rank)
+    return None
+
+
+def _reduce_scatter_uneven(own: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
+    torch.distributed.all_reduce(total := torch.cat(parts), group=group)
+    own.copy_(total.split([len(part) for part in parts])[group.rank()])
 
 
 def _as_if_moved(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:

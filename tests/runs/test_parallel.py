@@ -80,7 +80,10 @@ def test_a_layout_matches_one_rank_and_resumes_on_one(tiny_model, tmp_path, layo
     ("architecture", "precision", "first", "second"),
     [
         ("qwen3", "fp32", "{tensor: 2}", "{pipeline: 2}"),
-        pytest.param("qwen3_moe", "fp32", "{}", "{expert: 2}", marks=pytest.mark.all_layouts),
+        ("qwen3_moe", "fp32", "{}", "{expert: 2}"),
+        pytest.param("llama", "fp32", "{data: 2}", "{data: 2}", marks=pytest.mark.all_layouts),
+        pytest.param("qwen3_moe", "fp32", "{expert: 2}", "{tensor: 2, data: 2}", marks=pytest.mark.all_layouts),
+        pytest.param("qwen3_moe", "bf16", "{}", "{expert: 2}", marks=pytest.mark.all_layouts),
         ("llama", "bf16", "{}", "{data: 2}"),
     ],
 )
