@@ -27,9 +27,16 @@ _KEEP_ALIVE_SECONDS = 600  # so long that no client, however busy, has an idle c
 class _Connection(TCPServer):
     """Hypercorn (0.17, 0.18) holds a connection that its client has closed until the keep-alive time is over."""
 
+    _client_left = False
+
     async def _read_data(self) -> None:
         await super()._read_data()
+        self._client_left = True
         await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._client_left:  # a reply that ends after its client has left starts the wait anew
+            await super()._idle_timeout()
 
 
 def main(launch: Launch) -> None:
