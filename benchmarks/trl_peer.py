@@ -25,12 +25,13 @@ class Stopwatch(TrainerCallback):
         self._rollout_seconds, self._tokens = time.perf_counter() - self._began, sum(map(len, completion_ids))
         return [checksum_reward(messages[-1]["content"]) for messages in completions]
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, _: Any, state: Any, *___: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._began
         times = {"rollout": self._rollout_seconds, "update": seconds - self._rollout_seconds, "step": seconds}
-        row = {"tokens/generated": self._tokens} | {f"time/{name}": value for name, value in times.items()}
+        row = {"step": state.global_step, "tokens/generated": self._tokens}
+        row |= {f"time/{name}": value for name, value in times.items()}
         with self._log.open("a") as log:
             print(json.dumps(row), file=log)
 
