@@ -157,23 +157,54 @@ KERNEL void softmax_gradient(Element* logits, const float* temperatures, const f
 // Tree attention works on tiles of queries, one query to a lane, against runs of the keys that any of them sees.
 constexpr Size QUERY_VECTORS = LANES == 16 ? 2 : 3, QUERIES = QUERY_VECTORS * LANES, KEYS = 96;
 
+// Rounds to words. In bf16 a word holds a lane of both vectors, and in fp32 that of the first.
+INLINE Bits to_words(Vector first, Vector second) {
+    if (PER_WORD == 1) return (Bits)first;
+    Element rounded[2 * LANES];
+    store(rounded, first), store(rounded + LANES, second);
+    return (Bits)load(rounded) >> 16 | (Bits)load(rounded + LANES);
+}
+
+// Makes [count, width] the right factor of a product whose inner index is the row. `to` may be `from`.
+INLINE const Word* rows_to_words(void* to, const float* from, Size count, Size width) {
+    for (Size row = 0; row < count; row += PER_WORD)
+        for (Size i = 0, at = row * width; i < width; i += LANES, at += LANES)
+            write_lanes((Word*)to + row / PER_WORD * width + i, to_words(load(from + at), row + 1 < count ? load(from + at + width) : Vector{}), LANES);
+    return (const Word*)to;
+}
+
+// The factors of its products are rounded to Element, as in FlashAttention; sums and the softmax are fp32.
 struct Tree {
     const int64_t* ends;
     const float* rotations;
     Size nodes, borrowed, heads, kv_heads, head_dim, width;  // the first `borrowed` nodes have no queries
     float scale;
-    Scratch keys, values;  // [kv_heads, nodes, width], the keys rotated
+    Scratch key_memory, value_memory, word_memory;
+    Element *keys, *values;  // [kv_heads, nodes, width], the keys rotated
+    Word* weighted;          // the keys or the values again, each node's in words with the next node's
 
-    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim)
+    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, bool weights_keys)
         : ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
-          width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), keys(kv_heads * nodes * width), values(kv_heads * nodes * width) {
-#pragma omp parallel for
-        for (Size node = 0; node < nodes; node++)
-            for (Size head = 0; head < kv_heads; head++) {
-                const Size from = (node * kv_heads + head) * head_dim, to = (head * nodes + node) * width;
-                rotate(keys + to, key + from, rotations + node * head_dim, head_dim, 1, 1);
-                convert(values + to, value + from, head_dim);
-            }
+          width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), key_memory(kv_heads * nodes * width),
+          value_memory(kv_heads * nodes * width), word_memory(kv_heads * nodes * width), keys((Element*)key_memory.values),
+          values((Element*)value_memory.values), weighted((Word*)word_memory.values) {
+#pragma omp parallel
+        {
+#pragma omp for
+            for (Size node = 0; node < nodes; node++)
+                for (Size head = 0; head < kv_heads; head++) {
+                    const Size from = (node * kv_heads + head) * head_dim, to = (head * nodes + node) * width;
+                    rotate(keys + to, key + from, rotations + node * head_dim, head_dim, 1, 1);
+                    memcpy(values + to, value + from, head_dim * sizeof(Element));
+                }
+#pragma omp for
+            for (Size row = 0; row < kv_heads * nodes; row++)
+                for (Size d = 0; d < head_dim; d += LANES) {
+                    const Element* from = (weights_keys ? keys : values) + row * width + d;
+                    const Vector next = row + 1 < kv_heads * nodes ? load(from + width, head_dim - d) : Vector{};
+                    write_lanes(weighted + row * width + d, to_words(load(from, head_dim - d), next), LANES);
+                }
+        }
     }
 
     Size tiles() const { return round_up(nodes - borrowed, QUERIES) / QUERIES; }
@@ -197,7 +228,7 @@ struct Tree {
         return (queries >= (int32_t)key) & (queries < (int32_t)ends[key]) ? scores : splat(-INFINITY);
     }
 
-    // One head of a tile, as rows [QUERIES, width] and as columns [width, QUERIES]; zero beyond the last node.
+    // One head of a tile, as rows [QUERIES, width] and as columns [width, QUERIES], in words; zero beyond the last node.
     void gather(float* rows, float* columns, const Element* from, Size head, Size first, bool is_query) const {
         memset(rows, 0, QUERIES * width * sizeof(float));
         for (Size node = first; node < least(first + QUERIES, nodes); node++) {
@@ -207,6 +238,7 @@ struct Tree {
         }
         for (Size d = 0; d < width; d += LANES)
             for (Size q = 0; q < QUERIES; q += LANES) transpose(columns + d * QUERIES + q, QUERIES, rows + q * width + d, width);
+        rows_to_words(rows, rows, QUERIES, width), rows_to_words(columns, columns, head_dim, QUERIES);
     }
 
     void to_rows(float* rows, const float* columns) const {
@@ -215,22 +247,25 @@ struct Tree {
     }
 
     // out[key][query] = rows[key] . columns[query]
-    void dot(float* out, const float* rows, Size count, const float* columns) const {
-        Product<float>{rows, width, 1, columns, QUERIES, out, QUERIES, head_dim}.run(count, QUERY_VECTORS);
+    void dot(float* out, const Element* rows, Size count, const float* columns) const {
+        Product<Word>{(const Word*)rows, width / PER_WORD, 1, (const Word*)columns, QUERIES, out, QUERIES, head_dim / PER_WORD}.run(count, QUERY_VECTORS);
     }
-    // columns[query] += the sum over keys of weights[key][query] * rows[key]
-    void add_to_queries(float* columns, const float* weights, const float* rows, Size count) const {
-        Product<float>{rows, 1, width, weights, QUERIES, columns, QUERIES, count, true}.run(head_dim, QUERY_VECTORS);
+    // columns[query] += the sum over keys of weights[key][query] * weighted[first + key]. It overwrites the weights.
+    void add_to_queries(float* columns, float* weights, Size first, Size count) const {
+        const Word* words = rows_to_words(weights, weights, count, QUERIES);
+        Product<Word>{weighted + first * width, 1, PER_WORD * width, words, QUERIES, columns, QUERIES, round_up(count, PER_WORD) / PER_WORD, true}.run(head_dim, QUERY_VECTORS);
     }
     // out[key] += the sum over queries of weights[key][query] * rows[query]
     void add_to_keys(float* out, const float* weights, Size count, const float* rows) const {
-        Product<float>{weights, QUERIES, 1, rows, width, out, width, QUERIES, true}.run(count, width / LANES);
+        alignas(64) Element rounded[KEYS * QUERIES];
+        convert(rounded, weights, count * QUERIES);
+        Product<Word>{(const Word*)rounded, QUERIES / PER_WORD, 1, (const Word*)rows, width, out, width, QUERIES / PER_WORD, true}.run(count, width / LANES);
     }
 };
 
 // `normalizers` is [heads, nodes]: the log-sum-exp of each query's scores.
 KERNEL void tree_attention(Element* out, float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim);
+    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim, false);
 #pragma omp parallel
     {
         Scratch rows(QUERIES * tree.width), queries(tree.width * QUERIES), sums(tree.width * QUERIES), scores(KEYS * QUERIES);
@@ -261,7 +296,7 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
                         for (float* sum = sums + v * LANES; sum < sums + head_dim * QUERIES; sum += QUERIES) store(sum, load(sum) * shrink);
                         peaks[v] = peak, totals[v] = total;
                     }
-                    tree.add_to_queries(sums, scores, tree.values + (base + start) * tree.width, count);
+                    tree.add_to_queries(sums, scores, base + start, count);
                 });
                 tree.to_rows(rows, sums);
                 for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
@@ -275,7 +310,7 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
 }
 
 KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element* of_value, const Element* of_out, const Element* out, const float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim);
+    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim, true);
     const Size width = tree.width, tasks = heads * tree.tiles(), threads = least(omp_get_max_threads(), tasks);
     // Each thread takes a fixed run of (head, tile) pairs, and sums for the keys and values in a buffer of its own.
     struct Share {
@@ -299,13 +334,12 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
             for (Size q = 0; q < QUERIES; q++) {
                 Vector dots = {};
                 for (Size d = 0; d < head_dim && first + q < nodes; d += LANES)
-                    dots += load(incoming_rows + q * width + d) * load(out + tree.query_at(first + q, head) + d, head_dim - d);
+                    dots += load(of_out + tree.query_at(first + q, head) + d, head_dim - d) * load(out + tree.query_at(first + q, head) + d, head_dim - d);
                 along[q] = sum_of(dots), normalizer[q] = first + q < nodes ? normalizers[head * nodes + first + q] : 0;
             }
             memset(sums, 0, head_dim * QUERIES * sizeof(float));
             tree.for_visible_runs(first, [&](Size start, Size count) {
-                const float* keys = tree.keys + (base + start) * width;
-                tree.dot(weights, keys, count, queries);
+                tree.dot(weights, tree.keys + (base + start) * width, count, queries);
                 tree.dot(slopes, tree.values + (base + start) * width, count, incoming);
                 for (Size k = 0; k < count; k++)
                     for (Size q = 0, at = k * QUERIES; q < QUERIES; q += LANES, at += LANES) {
@@ -313,9 +347,9 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
                         store(weights + at, weight);
                         store(slopes + at, weight * (load(slopes + at) - load(along + q)));
                     }
-                tree.add_to_queries(sums, slopes, keys, count);
                 tree.add_to_keys(of_keys + start * width, slopes, count, query_rows);
                 tree.add_to_keys(of_keys + (nodes + start) * width, weights, count, incoming_rows);
+                tree.add_to_queries(sums, slopes, base + start, count);
             });
             tree.to_rows(query_rows, sums);
             for (Size node = first; node < least(first + QUERIES, nodes); node++)
