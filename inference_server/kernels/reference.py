@@ -1,5 +1,8 @@
 """Every kernel in plain torch, for any device. Faster kernels override these and are tested against them."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 
@@ -37,7 +40,26 @@ class ExpertMatrices:
         return F.grouped_mm(x, self._stacked.transpose(1, 2), offs=ends)
 
 
+class DenseLayer(NamedTuple):
+    attention_norm: torch.Tensor
+    qkv_bias: torch.Tensor | None
+    qk_norm: torch.Tensor | None
+    mlp_norm: torch.Tensor
+    qkv: Matrix
+    attention_output: Matrix
+    gate_up: Matrix
+    down: Matrix
+
+
+# Adds to the residual in place, and returns the last layer's update, which it has yet to add.
+Layers = Callable[[torch.Tensor, StepBatch, list[LayerCache]], torch.Tensor]
+
+
 class Kernels:
+    def fuse(self, layers: list[DenseLayer], eps: float, rotations: torch.Tensor) -> Layers | None:
+        """One call that equals the decoder's loop over these layers, if there is one."""
+        return None
+
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
         return Matrix(torch.empty(outputs, inputs, dtype=dtype, device=device))
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import Kernels, Matrix
+from inference_server.kernels.reference import DenseLayer, Kernels, Matrix
 from inference_server.model.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
 from inference_server.model.feed_forward import Dense, Mixture, Places
 from inference_server.model.rope import rope_frequencies
@@ -42,6 +42,11 @@ class Layer:
             for part, norm in zip("qk", self.qk_norm.unbind(), strict=True):
                 self.places[f"self_attn.{part}_norm.weight"] = (Matrix(norm), 0)
 
+    def as_dense(self) -> DenseLayer:
+        assert isinstance(self.mlp, Dense)
+        vectors = (self.attention_norm, self.qkv_bias, self.qk_norm, self.mlp_norm)
+        return DenseLayer(*vectors, self.qkv, self.attention_output, self.mlp.gate_up, self.mlp.down)
+
 
 class Decoder:
     def __init__(
@@ -63,6 +68,9 @@ class Decoder:
             self._places |= {f"model.layers.{index}.{name}": place for name, place in layer.places.items()}
         angles = torch.outer(torch.arange(shape.max_context, dtype=torch.float32), rope_frequencies(shape))
         self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        self._fused = None
+        if self.team.size == 1 and not shape.experts:
+            self._fused = kernels.fuse([layer.as_dense() for layer in self._layers], shape.norm_eps, self._rotations)
 
     def write_weight(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
         """Takes rows of a whole Hugging Face weight, and keeps this rank's share of them."""
@@ -77,8 +85,15 @@ class Decoder:
         return torch.equal(matrix.read(start, len(own_rows)), own_rows.to(self.device))
 
     def hidden_states(self, batch: StepBatch, cache: list[LayerCache]) -> torch.Tensor:
-        kernels, eps, add_up = self.kernels, self.shape.norm_eps, self.team.add_up
-        residual, update = self._embedding.rows(batch.token_ids), None
+        residual = self._embedding.rows(batch.token_ids)
+        update = (self._fused or self._run_layers)(residual, batch, cache)
+        return self.kernels.add_rms_norm(residual, update, self._final_norm, self.shape.norm_eps)
+
+    def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self._output(hidden_states)
+
+    def _run_layers(self, residual: torch.Tensor, batch: StepBatch, cache: list[LayerCache]) -> torch.Tensor | None:
+        kernels, eps, add_up, update = self.kernels, self.shape.norm_eps, self.team.add_up, None
         for layer, layer_cache in zip(self._layers, cache, strict=True):
             qkv = layer.qkv(kernels.add_rms_norm(residual, update, layer.attention_norm, eps))
             if layer.qkv_bias is not None:
@@ -86,10 +101,7 @@ class Decoder:
             query = kernels.rope_and_cache(qkv, layer.qk_norm, eps, self._rotations, layer_cache, batch)
             update = add_up(layer.attention_output(kernels.attention(query, layer_cache, batch)))
             update = add_up(layer.mlp(kernels.add_rms_norm(residual, update, layer.mlp_norm, eps), layer_cache, batch))
-        return kernels.add_rms_norm(residual, update, self._final_norm, eps)
-
-    def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self._output(hidden_states)
+        return update
 
     def _share(self, name: str, rows: torch.Tensor, first_row: int) -> tuple[Matrix, int, torch.Tensor] | None:
         if name == OUTPUT and self.team.rank:

@@ -12,12 +12,12 @@ Places = dict[str, tuple[Matrix, int]]  # where each Hugging Face weight's first
 class Dense:
     def __init__(self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
         self._kernels = kernels
-        self._gate_up = kernels.matrix(2 * shape.ffn_size, shape.hidden_size, dtype, device)
-        self._down = kernels.matrix(shape.hidden_size, shape.ffn_size, dtype, device)
-        self.places = _gated_places("", self._gate_up, self._down, shape.ffn_size)
+        self.gate_up = kernels.matrix(2 * shape.ffn_size, shape.hidden_size, dtype, device)
+        self.down = kernels.matrix(shape.hidden_size, shape.ffn_size, dtype, device)
+        self.places = _gated_places("", self.gate_up, self.down, shape.ffn_size)
 
     def __call__(self, x: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
-        return self._down(self._kernels.swiglu(self._gate_up(x)))
+        return self.down(self._kernels.swiglu(self.gate_up(x)))
 
 
 class Mixture:

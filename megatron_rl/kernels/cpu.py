@@ -9,7 +9,6 @@ from inference_server.kernels.cpu.library import Library, has_matrix_units
 from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
 
 SOURCE = Path(__file__).with_name("trainer.cpp")
-_LONGEST_INNER = 4096  # so that a panel of the right factor stays in the L2 cache
 
 
 class CpuKernels(Kernels):
@@ -19,26 +18,23 @@ class CpuKernels(Kernels):
     def matmul(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if has_matrix_units(a.dtype):
             return super().matmul(a, b, out)
-        out, rows = a.new_empty(*a.shape[:-1], b.shape[1]) if out is None else out, a.flatten(0, -2)
-        if 0 < len(b) <= _LONGEST_INNER:
-            self._multiply(out, None, rows, b)
-            return out
-        self.add_product(total := torch.zeros(len(rows), b.shape[1]), rows, b)
-        return out.copy_(total.view(out.shape))
+        out = a.new_empty(*a.shape[:-1], b.shape[1]) if out is None else out
+        self._multiply(out if len(b) else out.zero_(), None, a.flatten(0, -2), b)
+        return out
 
     def add_product(self, total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         if has_matrix_units(a.dtype):
             super().add_product(total, a, b)
-            return
-        for start in range(0, len(b), _LONGEST_INNER):
-            self._multiply(None, total, a[:, start : start + _LONGEST_INNER], b[start : start + _LONGEST_INNER])
+        else:
+            self._multiply(None, total, a, b)
 
     def _multiply(self, out: torch.Tensor | None, total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> None:
         if a.dtype != b.dtype or a.shape[1] != len(b) or (total is not None and total.dtype != torch.float32):
             raise ValueError(f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}")
         a, b = (factor if 1 in factor.stride() else factor.contiguous() for factor in (a, b))
         factors = (a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride())
-        self._library("matmul", out, total, *factors, len(a), b.shape[1], len(b))
+        if a.numel() and b.numel():
+            self._library("matmul", out, total, *factors, len(a), b.shape[1], len(b))
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return _RmsNorm.apply(self._library, x.contiguous(), weight, float(eps))

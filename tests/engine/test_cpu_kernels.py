@@ -120,6 +120,22 @@ def test_a_seeded_request_is_bit_identical_alone_cached_chunked_or_preempted(tin
     assert cramped.stats().preemptions > 0
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_the_fused_layers_equal_the_loop_to_the_bit(tiny_model, monkeypatch, architecture, precision):
+    def run():
+        engine = load_engine(tiny_model(architecture), precision)
+        for key in range(3):
+            engine.submit(Submit(key, list(range(5 + 20 * key)), SamplingParams(max_tokens=6, seed=key), n=3))
+        return engine.model._fused, drain(engine)
+
+    monkeypatch.setattr(cpu, "has_matrix_units", lambda _: False)
+    fused, found = run()
+    monkeypatch.setattr(cpu.CpuKernels, "fuse", Kernels.fuse)
+    assert fused
+    assert run() == (None, found)
+
+
 def test_without_a_compiler_the_reference_stands_in_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr("inference_server.kernels.load_library", load_library.__wrapped__)
@@ -137,7 +153,7 @@ def test_the_kernels_are_clean_under_the_sanitizers():
         "OMP_NUM_THREADS": "2",
         "ONLY_KERNEL_BUILD": supported_instruction_sets()[0],
     }
-    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or trainer_kernel"
+    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or trainer_kernel or (fused and bf16)"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -55,7 +55,8 @@ def test_trainer_kernel_products(build):
         return rng.choice([wide, wide.T.contiguous().T])[:rows, :columns]
 
     sizes = [[rng.choice([1, 2, 9, 47, 49, 130, 401]) for _ in range(3)] for _ in range(60)]
-    for rows, columns, inner in [*sizes, (3, 5, 8200), (600, 3, 4095), (3, 600, 4096), (0, 3, 4), (3, 4, 0)]:
+    in_parts = [(3, 5, 8200), (50, 20, 4098), (1700, 3, 4095), (3, 1700, 2560), (1700, 50, 2560)] * 2
+    for rows, columns, inner in [*sizes, *in_parts, (0, 3, 4), (3, 0, 4), (3, 4, 0)]:
         a, b = factor(rows, inner).div_(max(inner, 1) ** 0.5), factor(inner, columns)
         exact, total = a.double() @ b.double(), torch.ones(rows, columns)
         assert_close(kernels.matmul(a[:, None], b), exact[:, None].to(dtype))

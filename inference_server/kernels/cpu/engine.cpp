@@ -18,33 +18,38 @@ KERNEL void write_rows(Word* panels, const Word* rows, Size first, Size count, S
 KERNEL void linear(Element* out, const Word* x, const Word* panels, Size rows, Size outputs, Size words) {
     const Size tiles = round_up(rows, TILE_ROWS) / TILE_ROWS, panel_count = round_up(outputs, PANEL) / PANEL;
     const Size band = most(96 * 1024 / (words * TILE_ROWS), 64 / TILE_ROWS);  // tiles that stay in the L2 cache
-#pragma omp parallel
     for (Size first = 0; first < tiles; first += band) {
-        alignas(64) float sums[TILE_ROWS * PANEL];
-        const Size count = least(band, tiles - first), share = least(PANEL * sizeof(Word) / count, 64);
-#pragma omp for nowait
-        for (Size panel = 0; panel < panel_count; panel++) {
+        const Size count = least(band, tiles - first), share = least(PANEL * sizeof(Word) / count, LINE);
+        const Shares shares(panel_count);
+#pragma omp parallel
+        shares.take([&](Size panel, Size direction) {
+            alignas(LINE) float sums[TILE_ROWS * PANEL];
             const Word* weights = panels + panel * words * PANEL;
-            for (Size tile = first; tile < first + count; tile++) {
-                const Size row = tile * TILE_ROWS, height = least(TILE_ROWS, rows - row);
+            const Size width = least(PANEL, outputs - panel * PANEL);
+            for (Size tile = 0; tile < count; tile++) {
+                const Size row = (first + tile) * TILE_ROWS, height = least(TILE_ROWS, rows - row);
+                Element* corner = out + row * outputs + panel * PANEL;
+                Lookahead(corner, height, outputs, width).fetch_all();
                 Product<Word> product{x + row * words, words, 1, weights, PANEL, sums, PANEL, words};
                 // Each tile fetches its share of the next panel, so memory and arithmetic overlap.
-                product.ahead = (const char*)(weights + words * PANEL) + (tile - first) * share * words;
+                product.ahead = (const char*)(weights + direction * words * PANEL) + tile * share * words;
                 product.ahead_step = share;
-                product.run(height, TILE_VECTORS);
-                for (Size r = 0; r < height; r++)
-                    convert(out + (row + r) * outputs + panel * PANEL, sums + r * PANEL, least(PANEL, outputs - panel * PANEL));
+                product.dispatch(0, 0, height, TILE_VECTORS);
+                for (Size r = 0; r < height; r++) convert(corner + r * outputs, sums + r * PANEL, width);
             }
-        }
+        });
     }
+}
+
+INLINE void add_to(Element* x, const Element* addend, Size width) {
+    for (Size i = 0; i < width; i += LANES) store(x + i, load(x + i, width - i) + load(addend + i, width - i), width - i);
 }
 
 KERNEL void add_rms_norm(Element* out, Element* residual, const Element* update, const Element* weight, Size rows, Size width, double eps) {
 #pragma omp parallel for if (rows > 16)
     for (Size row = 0; row < rows; row++) {
         Element* x = residual + row * width;
-        for (Size i = 0; update && i < width; i += LANES)
-            store(x + i, load(x + i, width - i) + load(update + row * width + i, width - i), width - i);
+        if (update) add_to(x, update + row * width, width);
         normalize(out + row * width, x, weight, width, eps);
     }
 }
@@ -68,10 +73,10 @@ struct Paged {
 #define PAGED_PARAMETERS                                                                                          \
     Element *keys, Element *values, const int32_t *positions, const int32_t *sequences, const int32_t *block_table, \
         Size tokens, Size table_width, Size heads, Size kv_heads, Size head_dim, Size block_size
-#define PAGED {keys, values, positions, sequences, block_table, tokens, table_width, heads, kv_heads, head_dim, block_size}
+#define PAGED_ARGUMENTS keys, values, positions, sequences, block_table, tokens, table_width, heads, kv_heads, head_dim, block_size
 
 KERNEL void rope_and_cache(Element* query, const Element* qkv, const Element* qk_norm, double eps, const float* rotations, PAGED_PARAMETERS) {
-    const Paged cache = PAGED;
+    const Paged cache{PAGED_ARGUMENTS};
 #pragma omp parallel if (tokens > 8)
     {
         Scratch head(2 * head_dim);
@@ -128,13 +133,18 @@ static void attend(Element* out, const Element* query, const Paged& cache, Size 
     const Size visit_count = plan_visits(visits, cache, begin, end, context, kv_head);
     auto place = [&](Size row) { return ((begin + row / group) * cache.heads + kv_head * group + row % group) * head_dim; };
 
+    // Keys and then values come from memory, so they are asked for two blocks before their turn.
+    auto block_after = [&](Size turn) {
+        turn = least(turn + 2, 2 * visit_count - 1);
+        return turn < visit_count ? cache.keys + visits[turn].offset : cache.values + visits[turn - visit_count].offset;
+    };
+
     for (Size row = 0; row < rows; row++) convert(queries + row * head_dim, query + place(row), head_dim);
     for (Size i = 0; i < visit_count; i++) {
         const Visit& visit = visits[i];
         const Size row = visit.first * group;
         Product<Element> product{queries + row * head_dim, head_dim, 1, cache.keys + visit.offset, block_size, scores + row * stride + visit.position, stride, head_dim};
-        product.ahead = (const char*)(cache.keys + visits[least(i + 1, visit_count - 1)].offset);
-        product.ahead_step = block_size * sizeof(Element);
+        product.ahead = (const char*)block_after(i), product.ahead_step = block_size * sizeof(Element);
         product.run(visit.count * group, round_up(visit.slots, LANES) / LANES);
     }
     const float scale = 1 / sqrtf(head_dim);
@@ -160,8 +170,7 @@ static void attend(Element* out, const Element* query, const Paged& cache, Size 
                 memcpy((Element*)padded.values + slot * width, values + slot * head_dim, head_dim * sizeof(Element));
             values = (Element*)padded.values;
         }
-        const char* next = (const char*)(cache.values + visits[least(i + 1, visit_count - 1)].offset);
-        for (Size byte = 0; byte < block_size * head_dim * (Size)sizeof(Element); byte += 64) __builtin_prefetch(next + byte, 0, 2);
+        Lookahead(block_after(visit_count + i), 1, 0, block_size * head_dim).fetch_all();
         Product<Element>{scores + row * stride + visit.position, stride, 1, values, width, sums + row * width, width, visit.slots, visit.position > 0}
             .run(visit.count * group, width / LANES);
     }
@@ -170,11 +179,42 @@ static void attend(Element* out, const Element* query, const Paged& cache, Size 
 }
 
 KERNEL void attention(Element* out, const Element* query, PAGED_PARAMETERS) {
-    const Paged cache = PAGED;
+    const Paged cache{PAGED_ARGUMENTS};
     const Size span = most(1, least(16, tokens * kv_heads / (4 * omp_get_max_threads())));
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (Size begin = 0; begin < tokens; begin += span)
         for (Size kv_head = 0; kv_head < kv_heads; kv_head++) attend(out, query, cache, begin, least(begin + span, tokens), kv_head);
+}
+
+// One row of the table that `CpuKernels.fuse` makes.
+struct DenseLayer {
+    const Element *attention_norm, *qkv_bias, *qk_norm, *mlp_norm;
+    const Word *qkv, *attention_output, *gate_up, *down;
+};
+
+// `keys` and `values` are tables of each layer's blocks here. `update` ends as what the last layer adds to `residual`.
+KERNEL void dense_layers(Element* residual, Element* update, const DenseLayer* layers, Size count, Size hidden, Size ffn, double eps, const float* rotations, PAGED_PARAMETERS) {
+    Element **all_keys = (Element**)keys, **all_values = (Element**)values;
+    const Size attended = heads * head_dim, qkv = attended + 2 * kv_heads * head_dim;
+    const Scratch wide_memory(tokens * most(qkv, 2 * ffn) / PER_WORD), narrow_memory(tokens * most(most(hidden, attended), ffn) / PER_WORD);
+    Element *wide = (Element*)wide_memory.values, *narrow = (Element*)narrow_memory.values;
+    for (Size index = 0; index < count; index++) {
+        const DenseLayer& layer = layers[index];
+        keys = all_keys[index], values = all_values[index];
+        add_rms_norm(narrow, residual, index ? update : nullptr, layer.attention_norm, tokens, hidden, eps);
+        linear(wide, (Word*)narrow, layer.qkv, tokens, qkv, hidden / PER_WORD);
+        if (layer.qkv_bias) {
+#pragma omp parallel for
+            for (Size token = 0; token < tokens; token++) add_to(wide + token * qkv, layer.qkv_bias, qkv);
+        }
+        rope_and_cache(narrow, wide, layer.qk_norm, eps, rotations, PAGED_ARGUMENTS);
+        attention(wide, narrow, PAGED_ARGUMENTS);
+        linear(update, (Word*)wide, layer.attention_output, tokens, hidden, attended / PER_WORD);
+        add_rms_norm(narrow, residual, update, layer.mlp_norm, tokens, hidden, eps);
+        linear(wide, (Word*)narrow, layer.gate_up, tokens, 2 * ffn, hidden / PER_WORD);
+        swiglu(narrow, wide, tokens, ffn);
+        linear(update, (Word*)narrow, layer.down, tokens, hidden, ffn / PER_WORD);
+    }
 }
 
 KERNEL void draw(int64_t* tokens, float* log_probs, const float* logits, const float* temperatures, const double* uniforms, Size rows, Size vocabulary) {

@@ -24,7 +24,8 @@ INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "portable": [],
 }
-_FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-exceptions"]
+_FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp"]
+_FLAGS += ["-ffp-contract=off", "-fno-exceptions", "-fvisibility=hidden"]
 _HEADER = Path(__file__).with_name("vectors.h")
 _SETTING = "MEGATRON_RL_KERNELS"
 

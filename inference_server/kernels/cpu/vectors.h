@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 #ifdef __AVX512BF16__
@@ -22,6 +23,7 @@ constexpr int LANES = 8, TILE_ROWS = 4;
 constexpr int LANES = 4, TILE_ROWS = 4;
 #endif
 constexpr int TILE_VECTORS = 3;  // with TILE_ROWS, as many sums as the registers hold
+constexpr int LINE = 64;         // bytes in a cache line
 
 #define KERNEL extern "C" __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
@@ -123,14 +125,6 @@ INLINE void store(Bf16* to, Vector values, Size count = LANES) {
     Bits bits = (Bits)values, nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
     write_lanes(to, __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, HalfBits), count);
 #endif
-}
-
-INLINE float to_float(float x) { return x; }
-INLINE float to_float(Bf16 x) {
-    uint32_t bits = (uint32_t)x.bits << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
 }
 
 template <class To, class From>
@@ -235,15 +229,66 @@ INLINE void transpose(T* to, Size to_row, const T* from, Size from_row) {
     for (int r = 0; r < LANES; r++) write_lanes(to + r * to_row, rows[r], LANES);
 }
 
-// Uninitialised, aligned floats that are freed with their scope.
+// Uninitialised, aligned floats that are freed with their scope. glibc's own aligned blocks fragment the heap.
 struct Scratch {
+    void* block;
     float* values;
-    explicit Scratch(Size count) : values((float*)aligned_alloc(64, round_up(4 * count + 1, 64))) {
-        if (!values) abort();
+    explicit Scratch(Size count) : block(malloc(4 * count + LINE)), values((float*)round_up((Size)block, LINE)) {
+        if (!block) abort();
     }
     Scratch(const Scratch&) = delete;
-    ~Scratch() { free(values); }
+    ~Scratch() { free(block); }
     operator float*() const { return values; }
+};
+
+INLINE void prefetch(const void* address) {
+    __builtin_prefetch(address, 0, 2);
+    asm volatile("");  // or the compiler drops a loop that only prefetches
+}
+
+// Asks for rows of memory some lines at a time, so that they arrive while other work goes on.
+struct Lookahead {
+    const char* row = nullptr;
+    Size rows = 0, row_step = 0, bytes = 0, done = 0;
+
+    Lookahead() = default;
+    template <class T>
+    Lookahead(const T* first, Size rows, Size row_step, Size length)
+        : row((const char*)first), rows(rows), row_step(row_step * sizeof(T)), bytes(length * sizeof(T)) {}
+
+    Size lines() const { return rows * (bytes / LINE + 2); }  // at most
+    void fetch(Size lines) {
+        for (; lines > 0 && rows > 0; lines--) {
+            prefetch(row + done);
+            if ((done += LINE) >= bytes + (Size)((uintptr_t)row % LINE)) done = 0, row += row_step, rows--;
+        }
+    }
+    void fetch_all() { fetch(lines()); }
+};
+
+// Deals out units of work. A thread goes up its own range and then down its neighbour's, until the two meet. So it
+// knows which unit comes next and can prefetch for it, and yet a slow core holds nobody up.
+class Shares {
+    Size units;
+    Scratch memory;
+    Size* taken(Size thread) const { return (Size*)(memory.values + thread * LINE / 4); }
+
+public:
+    explicit Shares(Size units) : units(units), memory(omp_get_max_threads() * LINE / 4) {
+        for (Size thread = 0; thread < omp_get_max_threads(); thread++) *taken(thread) = 0;
+    }
+
+    // For every thread of one parallel region. Calls work(unit, direction).
+    template <class Work>
+    void take(Work work) const {
+        const Size threads = omp_get_num_threads();
+        for (Size direction : {1, -1}) {
+            const Size owner = (omp_get_thread_num() + (direction < 0)) % threads;
+            const Size begin = units * owner / threads, end = units * (owner + 1) / threads;
+            for (Size unit = direction > 0 ? begin : end - 1; __atomic_fetch_add(taken(owner), 1, __ATOMIC_RELAXED) < end - begin; unit += direction)
+                work(unit, direction);
+        }
+    }
 };
 
 // C = A B, or C += A B. A may have any strides. Each element is one chain of multiply-adds in the order of the
@@ -259,8 +304,9 @@ struct Product {
     Size c_row;
     Size inner;
     bool add = false;
-    const char* ahead = nullptr;  // memory to prefetch meanwhile, `ahead_step` bytes for each inner index
-    Size ahead_step = 0;
+    // Memory to prefetch meanwhile: `ahead_step` bytes for each inner index, and after `ahead_run` of those its next row.
+    const char* ahead = nullptr;
+    Size ahead_step = 0, ahead_run = INT64_MAX, ahead_row = 0;
 
     void run(Size rows, Size vectors) const {
         for (Size vector = 0, width; vector < vectors; vector += width) {
@@ -285,17 +331,20 @@ struct Product {
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 3
             for (int v = 0; v < VECTORS; v++) sums[r][v] = add ? load(out + r * c_row + v * LANES) : Vector{};
-        const char* next = ahead ? ahead : (const char*)right;
-        for (Size k = inner; k > 0; k--, left += a_inner, right += b_inner, next += ahead_step) {
-            decltype(load(right)) columns[VECTORS];
-            __builtin_prefetch(next, 0, 2);
+        const char* row_ahead = ahead ? ahead : (const char*)right;
+        for (Size rest = inner; rest > 0; rest -= ahead_run, row_ahead += ahead_row) {
+            const char* next = row_ahead;
+            for (Size k = least(rest, ahead_run); k > 0; k--, left += a_inner, right += b_inner, next += ahead_step) {
+                decltype(load(right)) columns[VECTORS];
+                __builtin_prefetch(next, 0, 2);
 #pragma GCC unroll 3
-            for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
+                for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
 #pragma GCC unroll 8
-            for (int r = 0; r < ROWS; r++) {
-                auto factor = splat(left[r * a_row]);
+                for (int r = 0; r < ROWS; r++) {
+                    auto factor = splat(left[r * a_row]);
 #pragma GCC unroll 3
-                for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
+                    for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
+                }
             }
         }
         const Size out_row = c_row;
