@@ -119,15 +119,20 @@ def run_batches(
     forward_only: bool,
 ) -> None:
     """Runs Megatron's schedule. `loss` is called on the last stage only, and `check` before each micro-batch."""
+    losses: list[torch.Tensor] = []
 
     def forward_step(remaining: Iterator[PackedBatch], stage: torch.nn.Module) -> tuple[Any, Callable[..., Any] | None]:
         check()
+        # Megatron still holds the last loss. Its spent graph would split the freed memory into holes.
+        while losses:
+            losses.pop().detach_()
         batch = next(remaining)
         output = stage(batch)
         if not parallel_state.is_pipeline_last_stage():
             return output, None
+        losses.append(loss(batch, *output))
         # The loss is already normalised over the step; a token count of 0 tells Megatron not to divide again.
-        return loss(batch, *output), lambda value: (value, batch.terms.new_zeros((), dtype=torch.int), {})
+        return losses[-1], lambda value: (value, batch.terms.new_zeros((), dtype=torch.int), {})
 
     if batches:
         with torch.set_grad_enabled(not forward_only):
