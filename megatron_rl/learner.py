@@ -64,6 +64,7 @@ class Learner:
 
         if self._reference:
             run_batches(self._reference, everything, terms.record_reference, check, forward_only=True)
+            self._reference.vocabulary.release()
         # The first mini-batch meets the old weights in its own training pass. Only later ones need a pass now.
         later = everything[len(packed[0]) :]
         run_batches(self.policy.model, later, terms.record_old, check, forward_only=True)
@@ -75,7 +76,8 @@ class Learner:
             norms.append(self._apply_gradients(step))
         if self._config.trainer.offload_optimizer:
             self.policy.move_moments(torch.device("cpu"))
-        torch.cuda.empty_cache()  # the engine needs room for its KV cache again
+        self.policy.model.vocabulary.release()  # the engine needs room for its KV cache again
+        torch.cuda.empty_cache()
 
         forwarded = everything * (grpo.iterations + bool(self._reference)) + later
         applied = [norm for norm in norms if math.isfinite(norm)]

@@ -57,7 +57,7 @@ class TreeGPT(GPTModel):
         rows = self.vocab_size // parallel.tensor
         first_id = parallel_state.get_tensor_model_parallel_rank() * rows
         group = parallel_state.get_tensor_model_parallel_group()
-        self._vocabulary = VocabularyShard(first_id, min(rows, shape.vocab_size - first_id), group)
+        self.vocabulary = VocabularyShard(first_id, min(rows, shape.vocab_size - first_id), group)
 
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         embedded = self._embed(batch.token_ids) if self.pre_process else None
@@ -73,10 +73,10 @@ class TreeGPT(GPTModel):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
-        return sampled_log_probs(hidden.squeeze(1), weight, batch, self._vocabulary)
+        return sampled_log_probs(hidden.squeeze(1), weight, batch, self.vocabulary)
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        own = EmbeddingRows.apply(self.embedding.word_embeddings.weight, token_ids - self._vocabulary.first_id)[:, None]
+        own = EmbeddingRows.apply(self.embedding.word_embeddings.weight, token_ids - self.vocabulary.first_id)[:, None]
         if self.config.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(own)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(own)
@@ -84,7 +84,7 @@ class TreeGPT(GPTModel):
     def _own_routing(self, batch: PackedBatch) -> torch.Tensor | None:
         if not self.replays_routing or not batch.routing.numel():
             return None
-        routing, group = batch.routing.unflatten(1, (self.shape.layers, -1)), self._vocabulary.group
+        routing, group = batch.routing.unflatten(1, (self.shape.layers, -1)), self.vocabulary.group
         return routing.chunk(group.size())[group.rank()]  # a mixture always splits the sequence
 
 

@@ -7,25 +7,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from inference_server.hardware import returnable_empty
 from megatron_rl.kernels import choose_kernels
 from megatron_rl.kernels.reference import SoftmaxGradient
+from megatron_rl.micro_batches import KEPT_LOGIT_BYTES
 from megatron_rl.packing import PackedBatch
 
 _CHUNK_LOGITS = 2**25
 _FEWEST_ROWS = 512  # each chunk passes over the whole weight and its gradient
-# The backward pass recomputes only the chunks beyond this many bytes of logits.
-_KEPT_BYTES = 2**28
 
 
-@dataclass(frozen=True)
+@dataclass
 class VocabularyShard:
     first_id: int
     size: int  # without padding rows, which nothing can sample
     group: dist.ProcessGroup
+    latest: PackedBatch | None = None  # whose logits are in the buffer
+    _buffer: torch.Tensor | None = None
 
     @property
     def chunk_rows(self) -> int:
         return max(_CHUNK_LOGITS // self.size, _FEWEST_ROWS)
+
+    def place(self, rows: slice, hidden: torch.Tensor) -> tuple[torch.Tensor, bool]:
+        """Where a chunk's logits go, and whether they stay there. Blocks of their own would fragment the heap."""
+        kept_rows = KEPT_LOGIT_BYTES // (self.size * hidden.itemsize)
+        if self._buffer is None:
+            size = (kept_rows + self.chunk_rows, self.size)
+            self._buffer = returnable_empty(*size, dtype=hidden.dtype, device=hidden.device)
+        stay = rows.stop <= kept_rows
+        return self._buffer[rows.start if stay else kept_rows :][: rows.stop - rows.start], stay
+
+    def release(self) -> None:
+        self.latest = self._buffer = None
 
     def reduce(self, values: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         if self.group.size() > 1:
@@ -37,24 +51,23 @@ def sampled_log_probs(
     hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each term's log-probability and entropy, in the distribution it was sampled from."""
-    return _SampledLogProbs.apply(hidden.index_select(0, batch.nodes), weight, batch, shard, torch.is_grad_enabled())
+    return _SampledLogProbs.apply(hidden.index_select(0, batch.nodes), weight, batch, shard)
 
 
 class _SampledLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard, keep: bool
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard
     ) -> tuple[torch.Tensor, torch.Tensor]:
         kernels = choose_kernels(hidden.device, hidden.dtype)
         chosen = hidden.new_zeros(len(batch.targets), dtype=torch.float32)
         statistics = chosen.new_empty(3, len(hidden))
-        ctx.kept_logits = {}
+        shard.latest = batch
         for rows, terms, term_rows, columns in _chunks(batch, shard):
-            logits = _logits(hidden[rows], weight, batch.kept_ids[rows], shard)
+            logits, _ = shard.place(rows, hidden)
+            _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
             chosen[terms] = logits[term_rows, columns].float()
             statistics[:, rows] = kernels.softmax_statistics(logits, batch.temperatures[rows])
-            if keep and rows.stop * logits[0].nbytes <= _KEPT_BYTES:
-                ctx.kept_logits[rows.start] = logits
 
         # Each shard's sums are about its own peak, and move to the common one before they are added.
         own_peaks, totals, moments = statistics
@@ -80,16 +93,17 @@ class _SampledLogProbs(torch.autograd.Function):
         pulls = by_row(of_log_probs) + spreads * entropy
         pushes = of_log_probs / batch.temperatures[batch.distributions]
         of_hidden = torch.empty_like(hidden)
+        undisturbed, shard.latest = shard.latest is batch, None
         for rows, terms, term_rows, columns in _chunks(batch, shard):
-            logits = ctx.kept_logits.pop(rows.start, None)
-            if logits is None:
-                logits = _logits(hidden[rows], weight, batch.kept_ids[rows], shard)
+            logits, stayed = shard.place(rows, hidden)
+            if not (stayed and undisturbed):
+                _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
             of = SoftmaxGradient(normalizers[rows], pulls[rows], spreads[rows], term_rows, columns, pushes[terms])
             of_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], of)
             kernels.matmul(of_logits, weight[: shard.size], out=of_hidden[rows])
             # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
             kernels.add_product(weight.main_grad[: shard.size], of_logits.T, hidden[rows])
-        return of_hidden, None, None, None, None
+        return of_hidden, None, None, None
 
 
 def _chunks(
@@ -105,14 +119,13 @@ def _chunks(
         yield slice(start, end), terms, batch.distributions[terms] - start, columns[terms]
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard) -> torch.Tensor:
+def _compute_logits(
+    logits: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard
+) -> None:
     """-inf for the ids that the sampler had cut."""
-    # Always a block of one size, which the allocator can reuse; others would leave the heap full of holes.
-    logits = hidden.new_empty(shard.chunk_rows, shard.size)[: len(hidden)]
     choose_kernels(hidden.device, hidden.dtype).matmul(hidden, weight[: shard.size].T, out=logits)
     if kept_ids.shape[1]:
         columns = kept_ids - shard.first_id
         columns = columns.masked_fill((columns < 0) | (columns >= shard.size), shard.size)
         cut = (kept_ids[:, :1] >= 0).repeat(1, shard.size + 1).scatter_(1, columns, False)
         logits.masked_fill_(cut[:, :-1], -torch.inf)
-    return logits

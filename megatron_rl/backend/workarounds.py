@@ -42,6 +42,7 @@ def import_megatron() -> None:
             importlib.import_module(f"megatron.core.{name}")
     _keep_adam_step_out_of_shards()
     _accumulate_gradients_without_apex()
+    _clip_gradients_in_place()
     _write_checkpoints_in_this_process()
 
 
@@ -207,6 +208,15 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
     if options or torch.is_grad_enabled() or a.dim() < 2 or b.dim() != 2:
         return torch.matmul(a, b, **options)
     return choose_kernels(a.device, a.dtype).matmul(a, b)
+
+
+def _clip_gradients_in_place() -> None:
+    """Without Apex or TE, Megatron scales each gradient into a copy and back."""
+    from megatron.core import utils
+    from megatron.core.optimizer import clip_grads
+
+    if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
+        clip_grads.multi_tensor_scale_impl = lambda _, __, tensors, scale: torch._foreach_mul_(tensors[0], scale)
 
 
 def _write_checkpoints_in_this_process() -> None:

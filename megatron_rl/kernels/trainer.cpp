@@ -3,9 +3,9 @@
 
 // A large product goes by strips of the right factor. A thread packs one into its L2 cache and runs the left factor
 // past it, GROUP rows at a time, while the next strip arrives from memory.
-constexpr Size STRIP = 48, GROUP = 16, GROUPS_IN_UNIT = 4, ROWS_AHEAD = TILE_ROWS * PANEL / STRIP;
-constexpr Size MOST_WORDS = LANES == 16 ? 2048 : 1280;  // of the inner index at once: a strip fills half of that cache
-constexpr Size LEFT_WORDS = 3 << 19;                    // of the left factor at once, which stays in the L3 cache
+constexpr Size STRIP = 2 * PANEL, GROUP = 16, GROUPS_IN_UNIT = 4, ROWS_AHEAD = TILE_ROWS * PANEL / STRIP;
+constexpr Size MOST_WORDS = 1280;     // of the inner index at once: a strip fills half of that cache
+constexpr Size LEFT_WORDS = 3 << 19;  // of the left factor at once, which stays in the L3 cache
 
 // One side of a product, in any orientation: element (outer, inner) is at outer * outer_step + inner * inner_step.
 struct Factor {

@@ -17,15 +17,21 @@ def host_count(config: Config) -> int:
     return config.parallel.world_size // ranks_per_host(config)
 
 
-def engine_settings(config: Config) -> InferenceConfig:
+def engines_per_host(config: Config, on_gpus: bool) -> int:
     """By default there is an engine beside each of the trainer's GPUs."""
     settings = config.inference
-    if settings.replicas or settings.devices or ranks_per_host(config) == 1:
-        return settings
+    if settings.replicas or settings.devices or not on_gpus:
+        return settings.replica_count
+    return max(ranks_per_host(config) // settings.tensor, 1)
+
+
+def engine_settings(config: Config) -> InferenceConfig:
+    if ranks_per_host(config) == 1:  # the usual case need not wait for torch
+        return config.inference
     from inference_server.hardware import choose_device
 
     on_gpus = choose_device(config.device).type == "cuda"
-    return settings.model_copy(update={"replicas": max(ranks_per_host(config) // settings.tensor, 1) if on_gpus else 1})
+    return config.inference.model_copy(update={"replicas": engines_per_host(config, on_gpus)})
 
 
 def new_hub(config: Config) -> Hub | None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from inference_server.hardware import choose_device, choose_dtype, free_memory
 from inference_server.model.architecture import Architecture
 from megatron_rl.config import Config
-from megatron_rl.run.hosts import host_count, ranks_per_host
+from megatron_rl.micro_batches import KEPT_LOGIT_BYTES
+from megatron_rl.run.hosts import engines_per_host, host_count, ranks_per_host
 
 _GIB = 2**30
 _ASSUMED_PROMPT_TOKENS = 128
-_KEPT_LOGIT_BYTES = 2**28
 _PLANNED_GPU_GIB = 78.0  # for `device: cuda` on a machine without a GPU: what one of 80 GB offers
 # Python and its libraries, measured on CPU. On a GPU an allowance for CUDA's contexts and NCCL's buffers.
 _OVERHEAD_GIB = {"trainer": 0.45, "engine": 0.2, "others": 0.45, "cuda": 4.0}
@@ -54,7 +54,7 @@ def estimate_memory(config: Config, shape: Architecture) -> MemoryEstimate:
     parts = {name: size / _GIB for name, size in parts.items()}
 
     capacity = _PLANNED_GPU_GIB if planned else free_memory(here) / _GIB
-    engines = inference.replicas or (max(ranks_per_host(config) // inference.tensor, 1) if on_gpu else 1)
+    engines = engines_per_host(config, on_gpu)
     token_gib = shape.kv_values_per_token * itemsize / inference.tensor / _GIB
     needed = step_tokens * (1 + rollout.lag) / (engines * host_count(config)) * token_gib
     if inference.num_blocks:
@@ -98,5 +98,5 @@ def _activations(config: Config, shape: Architecture, tokens: int, itemsize: int
     residuals = 2 * hidden / (tensor if config.parallel.sequence or shape.experts else 1)
     layer = residuals + (heads + mlp) / tensor
     layers = shape.layers * residuals / 2 + layer if config.trainer.recompute else shape.layers * layer
-    logits = min(tokens * shape.vocab_size / tensor * itemsize, 2 * _KEPT_LOGIT_BYTES)
+    logits = min(tokens * shape.vocab_size / tensor * itemsize, 2 * KEPT_LOGIT_BYTES)
     return (tokens * layers + shape.vocab_size * hidden / tensor) * itemsize + logits

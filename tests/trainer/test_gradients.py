@@ -137,7 +137,7 @@ def test_fault_11_a_step_survives_export_tied_or_not(make_learner, tiny_model, t
 def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monkeypatch, trainer):
     monkeypatch.setattr(output_layer, "_CHUNK_LOGITS", 260 * 7)
     monkeypatch.setattr(output_layer, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(output_layer, "_KEPT_BYTES", 4 * 260 * 20)
+    monkeypatch.setattr(output_layer, "KEPT_LOGIT_BYTES", 4 * 260 * 20)
     reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"), trainer=trainer)
     groups, advantages = sibling_groups(reference, 0.7)
     learner.update(1, groups, advantages)

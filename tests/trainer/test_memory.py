@@ -33,3 +33,14 @@ def test_one_gpu_holds_18_bytes_a_parameter_and_that_does_not_fit():
     found = estimate("qwen3_8b", "parallel={}")
     assert sum(list(found.parts.values())[:3]) * 2**30 == pytest.approx(18 * 8.19e9, rel=0.001)
     assert "needs about" in found.warning
+
+
+def test_engines_on_devices_of_their_own_share_the_cache_among_that_many():
+    def cache(*overrides):
+        return estimate(
+            "qwen3_8b", "device=cpu", "inference.memory_share=0.9", "rollout.prompts_per_step=1", *overrides
+        )
+
+    small = ("rollout.max_tokens=8", "inference.tensor=1")
+    one, two = (cache(*small, f"inference.devices={devices}").parts["KV cache"] for devices in ("[0]", "[0,1]"))
+    assert one == pytest.approx(2 * two)
