@@ -13,6 +13,7 @@ from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
 from rollout.episodes.player import Assignment, Services
 from rollout.grading.pool import WorkerPool
 from rollout.schedule import derive_seed, interleave
+from rollout.shortening import both_ends
 from rollout.task_set import TaskSet
 from rollout.trajectory import Group, Row
 from rollout.user_code import UserLoop
@@ -111,10 +112,8 @@ class Collector:
 
 
 def _in_short(row: Row) -> dict[str, str]:
-    """Both ends of a long cell, since a worked solution ends with its answer."""
     shown = {}
     for name, value in itertools.islice(row.items(), _SHOWN_COLUMNS):
-        text, half = str(value), _SHOWN_CHARACTERS // 2
-        text = text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
+        text = both_ends(str(value), _SHOWN_CHARACTERS // 2, _SHOWN_CHARACTERS // 2)
         shown[str(name)] = _ADDRESS.sub("", text).encode(errors="replace").decode()
     return shown

@@ -8,13 +8,15 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from rollout.shortening import both_ends
+
 T = TypeVar("T")
 _CLEANUP_SECONDS = 5.0
 
 
 def in_brief(cause: str) -> str:
-    """For the record of an episode. A traceback's end says the most."""
-    return (cause if len(cause) <= 1000 else f"{cause[:200]} [...] {cause[-800:]}").encode(errors="replace").decode()
+    """For the record of an episode."""
+    return both_ends(cause, 200, 800).encode(errors="replace").decode()
 
 
 class UserCodeFailed(Exception):

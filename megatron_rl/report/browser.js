@@ -70,7 +70,7 @@ function listGroups() {
   byId("rollout-note").textContent = [
     `${matching.length} of ${groups.length} groups match${matching.length > MOST_LISTED ? `; the first ${MOST_LISTED} are listed` : ""}.`,
     data.rollouts.sampled ? "They are sampled from the run's; its rollouts/ and eval/ folders have all." : "",
-    data.rollouts.has_tokens ? "" : "Tokens are not shaded, as the model's tokenizer.json was not found.",
+    data.rollouts.has_tokens ? "" : "Tokens are not shaded, as the model's tokenizer.json is missing or damaged.",
   ].join(" ");
 }
 

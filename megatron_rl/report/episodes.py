@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from inference_server.model.files import find_files
+from rollout.shortening import both_ends
 
 _MOST_STEPS, _MOST_EVALUATIONS, _MOST_EPISODES = 40, 6, 32
 _TOKEN_BUDGET = 400_000
@@ -61,8 +62,7 @@ def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, A
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content") or ""
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    if (hidden := len(text) - _MOST_CHARACTERS) > 0:
-        text = f"{text[: _MOST_CHARACTERS // 2]}\n[{hidden} characters left out]\n{text[-_MOST_CHARACTERS // 2 :]}"
+    text = both_ends(text, _MOST_CHARACTERS // 2, _MOST_CHARACTERS // 2, "\n")
     functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
     calls = [f"{function.get('name')}({function.get('arguments')})" for function in functions]
     return {"role": str(message.get("role")), "text": text, "calls": calls}

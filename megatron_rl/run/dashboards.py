@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from megatron_rl.config import Config
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.statistics import SECTIONS, Metrics
+from rollout.shortening import both_ends
 from rollout.trajectory import Group
 
 _FINISH_SECONDS = 60
@@ -51,7 +52,8 @@ class Dashboards:
             records.put(None)
             thread.join(_FINISH_SECONDS / (6 if error_type else 1))
             if thread.is_alive():
-                self._folder.display.warn(f"{thread.name} did not finish; its files are in {self._folder.path}")
+                remedy = ", and `wandb sync` uploads the rest" if thread.name == "W&B" else ""
+                self._folder.display.warn(f"{thread.name} did not finish; its files are in {self._folder.path}{remedy}")
 
     def note_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
         """They go out with the step's metrics."""
@@ -136,8 +138,7 @@ class Dashboards:
 
 def _text(messages: list[dict[str, Any]]) -> str:
     lines = (f"{it.get('role')}: {it.get('content') or ''}{it.get('tool_calls') or ''}" for it in messages)
-    text, half = "\n".join(lines), _MOST_CELL_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
+    return both_ends("\n".join(lines), _MOST_CELL_CHARACTERS // 2, _MOST_CELL_CHARACTERS // 2, "\n")
 
 
 def _version(name: str) -> str | None:

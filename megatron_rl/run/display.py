@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from megatron_rl.run.statistics import Metrics
+from rollout.shortening import both_ends
 from rollout.trajectory import Group
 
 _SHOWN_REPLIES = 3
@@ -90,4 +91,4 @@ def _number(value: float | None, form: str) -> str:
 
 def _excerpt(text: object) -> str:
     """Quoted, so that a model's control characters cannot reach the terminal."""
-    return repr(text if len(str(text)) <= 120 else f"{str(text)[:60]} ... {str(text)[-55:]}")
+    return repr(both_ends(str(text), 60, 60))

@@ -1,6 +1,7 @@
 """The model that a run starts from: a Hugging Face one as it is, or one built from `architecture` and `load`."""
 
 import fcntl
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ def describe_model(model: str, architecture: dict[str, Any] | None = None) -> di
         return json.loads((resolve_model(model, weights=False) / "config.json").read_text(encoding="utf-8-sig"))
     if "vocab_size" in architecture:
         return architecture
-    return architecture | {"vocab_size": len(_tokenizer(model))}
+    return architecture | {"vocab_size": _token_count(model)}
 
 
 def model_shape(config: Config) -> Architecture:
@@ -46,7 +47,7 @@ def initial_model(config: Config) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not origin.exists() or origin.read_text() != wanted:
             shape, description = model_shape(config), describe_model(config.model, config.architecture)
-            if (needed := len(_tokenizer(config.model))) > shape.vocab_size:
+            if (needed := _token_count(config.model)) > shape.vocab_size:
                 raise ValueError(f"architecture: vocab_size is {shape.vocab_size}, and the tokenizer has {needed} ids")
             spread = description.get("initializer_range", 0.02)
             weights = read_weights(config.load, shape) if config.load else _random_weights(shape, spread, config.seed)
@@ -55,11 +56,12 @@ def initial_model(config: Config) -> Path:
     return folder
 
 
-def _tokenizer(model: str) -> Any:
+@functools.cache
+def _token_count(model: str) -> int:
     from inference_server.chat.tokenizer import load_tokenizer
 
     try:
-        return load_tokenizer(find_files(model))
+        return len(load_tokenizer(find_files(model)))
     except (OSError, ValueError) as error:
         raise ValueError(f"model: {model} has no tokenizer that loads: {error}") from error
 

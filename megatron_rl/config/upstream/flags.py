@@ -13,6 +13,7 @@ class Flag:
     only: tuple[Any, ...] = ()  # the values that are implemented
     idle: str = ""  # why it has no effect
     refused: str = ""  # why
+    shapes_model: bool = False  # though it has no key of ours, so a checkpoint's value has to be checked
 
 
 def _idle(reason: str, switches: str = "", valued: str = "") -> dict[str, Flag]:
@@ -20,8 +21,9 @@ def _idle(reason: str, switches: str = "", valued: str = "") -> dict[str, Flag]:
     return {name: Flag(kind, idle=reason) for name, kind in kinds.items()}
 
 
-def _refused(reason: str, switches: str = "", valued: str = "") -> dict[str, Flag]:
-    return {name: Flag(flag.kind, refused=reason) for name, flag in _idle(reason, switches, valued).items()}
+def _refused(reason: str, switches: str = "", valued: str = "", shapes_model: bool = False) -> dict[str, Flag]:
+    flags = _idle(reason, switches, valued)
+    return {name: Flag(flag.kind, refused=reason, shapes_model=shapes_model) for name, flag in flags.items()}
 
 
 FLAGS: dict[str, Flag] = {
@@ -52,13 +54,13 @@ FLAGS: dict[str, Flag] = {
     "use-rotary-position-embeddings": Flag(bool, feeds="architecture"),
     "position-embedding-type": Flag(str, feeds="architecture", only=("rope",)),
     "normalization": Flag(str, feeds="architecture", only=("RMSNorm",)),
-    "rotary-percent": Flag(float, only=(1.0,)),
+    "rotary-percent": Flag(float, only=(1.0,), shapes_model=True),
     "attention-dropout": Flag(float, only=(0.0,)),
     "hidden-dropout": Flag(float, only=(0.0,)),
     "moe-aux-loss-coeff": Flag(float, only=(0.0,)),
     "moe-router-load-balancing-type": Flag(str, only=("none",)),
-    "moe-router-score-function": Flag(str, only=("softmax",)),
-    "moe-layer-freq": Flag(int, only=(1,)),
+    "moe-router-score-function": Flag(str, only=("softmax",), shapes_model=True),
+    "moe-layer-freq": Flag(int, only=(1,), shapes_model=True),
     "attention-softmax-in-fp32": Flag(bool, only=(True,)),
     "tokenizer-type": Flag(str, only=("HuggingFaceTokenizer",)),
     "tokenizer-model": Flag(str, feeds="model"),
@@ -197,6 +199,7 @@ FLAGS: dict[str, Flag] = {
             moe-router-enable-expert-bias""",
         valued="""window-size rotary-seq-len-interpolation-factor moe-shared-expert-intermediate-size
             moe-router-topk-scaling-factor moe-router-num-groups mtp-num-layers""",
+        shapes_model=True,
     ),
     **_refused("there is no loss scaling; use --bf16", switches="fp16", valued="fp8-format loss-scale"),
     **_refused("set inference.tool_parser and inference.reasoning_parser instead", valued="rl-inference-parsers"),

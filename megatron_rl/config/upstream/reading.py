@@ -140,8 +140,7 @@ def stored_model_flags(checkpoint: Path) -> Iterator[tuple[str, Any]]:
     renamed = {"norm-epsilon": "layernorm_epsilon", "vocab-size": "padded_vocab_size"}
     for name, rule in FLAGS.items():
         key = next((it for it in (renamed.get(name), name.replace("-", "_")) if it and it in stored), None)
-        shapes_model = (rule.sets or rule.feeds).startswith("architecture") or "change the model" in rule.refused
-        shapes_model |= name in ("rotary-percent", "moe-router-score-function", "moe-layer-freq")
+        shapes_model = rule.shapes_model or (rule.sets or rule.feeds).startswith("architecture")
         if key and shapes_model and name not in ("use-checkpoint-args", "max-position-embeddings"):
             yield f"--{name}", stored[key]
     if "add_bias_linear" in stored:
