@@ -147,7 +147,8 @@ def test_the_kernels_are_clean_under_the_sanitizers():
     runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
     cpp = subprocess.check_output(["c++", "-print-file-name=libstdc++.so"], text=True).strip()
     settings = {
-        "CXX": "c++ -fsanitize=address,undefined -fno-sanitize-recover=all",
+        # -O1 halves the time to compile, and has to come last to count.
+        "CXX": """sh -c 'exec c++ "$@" -O1 -fsanitize=address,undefined -fno-sanitize-recover=all' sh""",
         "LD_PRELOAD": f"{runtime} {cpp}",
         "ASAN_OPTIONS": "detect_leaks=0",
         "OMP_NUM_THREADS": "2",
