@@ -2,6 +2,8 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist worksteal
+GPU_TESTS := tests/engine/test_gpu_path.py tests/engine/test_generation.py tests/runs/test_on_gpu.py \
+	tests/trainer/test_gradients.py tests/trainer/test_kernels.py
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -41,7 +43,7 @@ bench: setup
 # Needs no network: the models and prompts are random.
 gpu-check: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(BIN)/pytest tests/engine/test_gpu_path.py tests/runs/test_on_gpu.py
+	TEST_ON_GPU=1 $(BIN)/pytest --numprocesses 8 --dist worksteal -k "not avx and not portable" $(GPU_TESTS)
 	$(BIN)/python -m benchmarks.compare --random-model $(ARGS)
 
 # Needs chromium and chromedriver.

@@ -93,7 +93,10 @@ def _write_random_model(folder: Path) -> str:
 
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151936}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-    return str(write_tiny_model(folder, "qwen3", initializer_range=0.02, **sizes, **heads))
+    with choose_device("auto"):  # a CPU takes a minute to draw the weights
+        write_tiny_model(folder, "qwen3", initializer_range=0.02, dtype=torch.bfloat16, **sizes, **heads)
+    torch.cuda.empty_cache()
+    return str(folder)
 
 
 def _say(text: str) -> None:

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 # Tiny models gain nothing from threads, and a test's several processes would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-if not os.path.exists("/dev/nvidiactl"):
+if not os.environ.get("TEST_ON_GPU"):  # one process cannot hold Megatron on both devices
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ["WANDB_CONFIG_DIR"] = tempfile.gettempdir()
 

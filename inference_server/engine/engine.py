@@ -158,7 +158,8 @@ class Engine:
 
     def _sample(self, hidden: torch.Tensor, rows: list[int], sequences: list[Sequence]) -> None:
         distinct = {row: place for place, row in enumerate(dict.fromkeys(rows))}
-        logits = self.model.logits(hidden[list(distinct)])
+        # Indexing by a list waits for a GPU, which could compute while the draws are prepared.
+        logits = self.model.logits(hidden[list(distinct)] if len(distinct) < len(hidden) else hidden)
         if len(distinct) < len(rows):
             logits = logits[[distinct[row] for row in rows]]
         draws = sample(logits, sequences, self.model.kernels)

@@ -23,7 +23,8 @@ class DecodeGraphs:
         self._table = torch.zeros(BUCKETS[-1], table_width, dtype=torch.int32, device=device)
         self._rows = torch.arange(BUCKETS[-1] + 1, dtype=torch.int32, device=device)
         self._replays: dict[int, Step] = {}
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        if device.type == "cuda":
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def covers(self, batch: StepBatch) -> bool:
         return batch.longest_chunk == 1 and len(batch.token_ids) <= BUCKETS[-1]
@@ -46,10 +47,15 @@ class DecodeGraphs:
     def _capture(self, step: Step) -> Step:
         if self._device.type != "cuda":
             return step
-        step()  # compiles kernels, which capture forbids; storing the same keys and values twice is harmless
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool):
+        graph, main_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main_stream)
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        with torch.cuda.stream(self._stream):
+            step()  # compiles kernels, which capture forbids; storing the same keys and values twice is harmless
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             output = step()
+            graph.capture_end()
+        main_stream.wait_stream(self._stream)
 
         def replay() -> torch.Tensor:
             graph.replay()

@@ -32,6 +32,7 @@ class Runner:
         self._uses_graphs = suits_graphs if config.cuda_graphs is None else config.cuda_graphs
         self._cache: list[LayerCache] = []
         self._graphs: DecodeGraphs | None = None
+        self._graphs_addresses: list[int] = []
         self._allocate()
 
     def run(self, plan: Plan) -> torch.Tensor:
@@ -59,9 +60,9 @@ class Runner:
         return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
 
     def release(self) -> None:
-        """Gives the cache's memory back until the next step. The graphs point into it, so they go too."""
+        """Gives the cache's memory back until the next step."""
         self.tell_team(Release())
-        self._cache, self._graphs = [], None
+        self._cache = []
         torch.cuda.empty_cache()
 
     def tell_team(self, order: object) -> None:
@@ -75,15 +76,16 @@ class Runner:
         model, shape, size = self._model, self._model.own_shape, self._block_size
         blocks = self.blocks + 1  # the spare block is for the graphs' padding
         empty = partial(returnable_empty, dtype=model.dtype, device=model.device)
+        heads = empty(shape.layers, 2, blocks, shape.kv_heads, size, shape.head_dim)
+        routing = empty(shape.layers, blocks, size, shape.active_experts, dtype=torch.uint8) if shape.experts else None
         self._cache = [
-            LayerCache(
-                keys=empty(blocks, shape.kv_heads, shape.head_dim, size),
-                values=empty(blocks, shape.kv_heads, size, shape.head_dim),
-                routing=empty(blocks, size, shape.active_experts, dtype=torch.uint8) if shape.experts else None,
-            )
-            for _ in range(shape.layers)
+            LayerCache(keys.view(blocks, -1, shape.head_dim, size), values, None if routing is None else routing[layer])
+            for layer, (keys, values) in enumerate(heads)
         ]
-        if self._uses_graphs:
+        # Graphs point into the cache. They stay valid if it comes back where it was, as it mostly does.
+        addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self._uses_graphs]
+        if addresses != self._graphs_addresses:
+            self._graphs_addresses = addresses
             self._graphs = DecodeGraphs(self._forward, -(-shape.max_context // size), self.blocks, model.device)
 
 

@@ -11,5 +11,9 @@ from megatron_rl.kernels.reference import Kernels
 
 @functools.cache
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    library = load_library(cpu.SOURCE, dtype) if device.type == "cpu" else None
+    if device.type == "cuda":
+        from megatron_rl.kernels.cuda import TritonKernels  # Triton comes with torch's CUDA build
+
+        return TritonKernels()
+    library = load_library(cpu.SOURCE, dtype)
     return cpu.CpuKernels(library) if library else Kernels()

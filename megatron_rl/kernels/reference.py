@@ -30,6 +30,8 @@ class Kernels:
         """`total` is fp32, whatever the factors are."""
         if total.dtype == a.dtype:
             total.addmm_(a, b)
+        elif total.is_cuda:
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
         else:
             total += a @ b
 

@@ -14,9 +14,15 @@ from inference_server.kernels.cpu.library import load_library, supported_instruc
 from inference_server.kernels.reference import Kernels
 from inference_server.transport.protocol import Submit
 from tests.support.engines import drain, load_engine
-from tests.support.kernel_cases import BUILDS, assert_close, random_step
+from tests.support.kernel_cases import (
+    BUILDS,
+    assert_close,
+    check_draw,
+    check_norm_and_swiglu,
+    check_rope_cache_and_attention,
+)
 
-CPU, REFERENCE = torch.device("cpu"), Kernels()
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(params=BUILDS, ids=str)
@@ -51,43 +57,15 @@ def test_the_onednn_matrix_takes_new_weights_in_pieces():
 
 
 def test_norm_and_swiglu(build):
-    kernels, dtype, rng = build
-    for _ in range(25):
-        rows, width = rng.randint(1, 40), rng.randint(1, 100)
-        (residual, update), weight = torch.randn(2, rows, width).to(dtype), torch.randn(width).to(dtype)
-        ours, update = residual.clone(), rng.choice([update, None])
-        found = kernels.add_rms_norm(ours, update, weight, 1e-5)
-        assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-5))
-        assert torch.equal(ours, residual)
-        gate_up = (torch.randn(rows, 2 * width) * rng.choice([1, 100])).to(dtype)
-        assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+    check_norm_and_swiglu(*build, rounds=25)
 
 
 def test_rope_cache_and_attention(build):
-    kernels, dtype, rng = build
-    for _ in range(30):
-        step = random_step(rng, dtype)
-        for found, expected in zip(step.run(kernels), step.run(REFERENCE), strict=True):
-            assert_close(found, expected)
+    check_rope_cache_and_attention(*build, rounds=30)
 
 
 def test_draw(build):
-    kernels, dtype, rng = build
-    for vocabulary in (1, 5, 255, 257, 3000):
-        logits = (3 * torch.randn(40, vocabulary)).to(dtype)
-        logits[20:, 1:].masked_fill_(torch.rand(20, vocabulary - 1) < 0.9, -torch.inf)
-        temperatures = torch.tensor(rng.choices([0, 0.01, 0.7, 1, 5], k=40))
-        uniforms = torch.rand(40, dtype=torch.float64)
-        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
-        expected = REFERENCE.draw(logits, temperatures, uniforms)
-        assert torch.equal(tokens, expected[0])
-        torch.testing.assert_close(log_probs, expected[1], atol=2e-4, rtol=0)
-        for extreme in (0.0, 1 - 2**-48):  # never an id that was cut
-            assert kernels.draw(logits, temperatures, torch.full_like(uniforms, extreme))[1].isfinite().all()
-        logits[:20, -1], logits[20:, -1] = torch.nan, torch.inf
-        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
-        assert log_probs.isnan().all()
-        assert 0 <= tokens.min() <= tokens.max() < vocabulary
+    check_draw(*build)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -154,7 +132,7 @@ def test_the_kernels_are_clean_under_the_sanitizers():
         "OMP_NUM_THREADS": "2",
         "ONLY_KERNEL_BUILD": supported_instruction_sets()[0],
     }
-    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or trainer_kernel or (fused and bf16)"
+    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or (trainer_kernel and not triton) or (fused and bf16)"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import triton
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
@@ -21,25 +22,42 @@ from inference_server.kernels.reference import Kernels
 from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
 from inference_server.transport.protocol import Submit
+from megatron_rl.kernels import cuda as trainer_cuda
+from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
-from tests.support.kernel_cases import assert_close, random_step
+from tests.support.kernel_cases import check_draw, check_norm_and_swiglu, check_rope_cache_and_attention
 from tests.support.tiny_models import load_reference, reference_log_probs
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter computes with numpy, on lanes that are masked too.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if DEVICE == "cuda" else [torch.float32])
-def test_triton_attention_matches_the_reference(dtype):
-    rng = random.Random(0)
-    for _ in range(12):
-        step = random_step(rng, dtype, DEVICE)
-        assert_close(step.run(cuda.TritonKernels())[-1], step.run(Kernels())[-1])
+def programs(module):
+    return [name for name, it in vars(module).items() if isinstance(it, triton.KernelInterface)]
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16] if DEVICE == "cuda" else [torch.float32], ids=str)
+def build(request):
+    torch.manual_seed(0)
+    return cuda.TritonKernels(), request.param, random.Random(0)
+
+
+def test_triton_norm_and_swiglu(build):
+    check_norm_and_swiglu(*build, rounds=8)
+
+
+def test_triton_rope_cache_and_attention(build):
+    check_rope_cache_and_attention(*build, rounds=8)
+
+
+def test_triton_draw(build):
+    check_draw(*build, rows=10)
 
 
 @pytest.mark.parametrize("kernels", [cuda.TritonKernels, Kernels] if DEVICE == "cpu" else [cuda.TritonKernels])
 def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kernels):
     monkeypatch.setattr("inference_server.engine.engine.choose_kernels", lambda *_: kernels())
-    engine = load_engine(tiny_model("qwen3"), device=DEVICE, cuda_graphs=True)
+    engine = load_engine(tiny_model("qwen3"), cuda_graphs=True)
     prompts = [list(range(key, 20 + 5 * key)) for key in range(5)]
     for key, prompt in enumerate(prompts):  # they end one by one, so the batch shrinks through the buckets
         engine.submit(Submit(key, prompt, SamplingParams(max_tokens=7 - key, seed=key)))
@@ -51,7 +69,7 @@ def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kern
 
 
 def test_an_idle_cache_is_released_and_a_busy_one_is_not(tiny_model):
-    engine, prompt = load_engine(tiny_model(), device=DEVICE), list(range(50))
+    engine, prompt = load_engine(tiny_model()), list(range(50))
     expected = generate(engine, prompt)
     engine.release_cache()
     assert not engine.runner._cache
@@ -59,6 +77,18 @@ def test_an_idle_cache_is_released_and_a_busy_one_is_not(tiny_model):
     engine.step()
     engine.release_cache()
     assert drain(engine)[0] == expected
+
+
+def test_graphs_outlive_a_released_cache_only_if_it_comes_back_in_place(tiny_model, monkeypatch):
+    memory = [torch.empty(2, 2, 257, 2, 16, 16, device=DEVICE) for _ in range(2)]
+    monkeypatch.setattr(runner, "returnable_empty", lambda *_, **__: memory[0].fill_(torch.nan))
+    engine = load_engine(tiny_model(), cuda_graphs=True)
+    expected, graphs = generate(engine, [1, 2, 3]), engine.runner._graphs
+    for in_place in (True, False):
+        engine.release_cache()
+        assert generate(engine, [1, 2, 3]) == expected
+        assert (engine.runner._graphs is graphs) == in_place
+        memory.reverse()
 
 
 class GuardlessCuda(torch.overrides.TorchFunctionMode):
@@ -81,7 +111,8 @@ class GuardlessCuda(torch.overrides.TorchFunctionMode):
 def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypatch, architecture):
     """Fake tensors refuse both a tensor on the wrong device and reading a value."""
     launches, device = MagicMock(), torch.device("cuda", 0)
-    monkeypatch.setattr(cuda, "paged_attention", launches)
+    for name in programs(cuda):
+        monkeypatch.setattr(cuda, name, launches)
     monkeypatch.setattr(runner, "free_memory", lambda _: 2**30)
     sequence = Sequence(Submit(0, [1, 2, 3], SamplingParams()), 0, [1, 2, 3], blocks=[1])
     shape = Architecture.read(tiny_model(architecture))
@@ -90,29 +121,13 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypat
         plan = Plan([Chunk(sequence, 2, 3)], copies=[(0, 1)])
         logits = model.logits(runner.Runner(model, EngineConfig(cuda_graphs=False)).run(plan))
         drawn = model.kernels.draw(logits, torch.ones(1, device=device), torch.rand(1, device=device).double())
-    arguments = launches.__getitem__.return_value.call_args.args
-    assert {tensor.device for tensor in (*drawn, *arguments[:7])} == {device}
+    arguments = [argument for call in launches.__getitem__.return_value.call_args_list for argument in call.args]
+    assert {tensor.device for tensor in (*drawn, *filter(torch.is_tensor, arguments))} == {device}
 
 
-COMPILE = """
-import torch, triton
-from triton.backends.compiler import GPUTarget
-from inference_server.kernels.cuda import attention_constants, paged_attention
-from inference_server.kernels.layout import LayerCache
-
-for capability, shared_memory in ((80, 163 * 1024), (90, 227 * 1024)):
-    for longest_chunk in (1, 100):
-        blocks = torch.empty(1, 8, 16, 128, dtype=torch.bfloat16)
-        constants = attention_constants(blocks.new_empty(1, 32, 128), LayerCache(blocks, blocks), longest_chunk)
-        types = ["*bf16"] * 4 + ["*i32"] * 3 + ["i32", "fp32"] + ["constexpr"] * len(constants)
-        source = triton.compiler.ASTSource(paged_attention, dict(zip(paged_attention.arg_names, types)), constants)
-        kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= shared_memory
-"""
-
-
-def test_the_triton_kernel_compiles_for_sm_80_and_sm_90():
-    result = subprocess.run(
-        [sys.executable, "-c", COMPILE], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-    )
+def test_the_triton_programs_compile_for_sm_80_and_sm_90():
+    command = [sys.executable, "-m", "tests.support.compile_triton"]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    names = programs(cuda) + programs(trainer_cuda)
+    assert set(result.stdout.splitlines()) == {f"{name} sm_{target}" for name in names for target in (80, 90)}

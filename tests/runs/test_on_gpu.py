@@ -7,7 +7,7 @@ from megatron_rl.run.folder import read_metrics
 from tests.support.training import start_training, write_config
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, under make gpu-check")
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.15)])
 def test_a_run_learns_and_trainer_and_engine_agree(babbler, tmp_path, precision, tolerance):

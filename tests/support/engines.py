@@ -4,10 +4,11 @@ from inference_server import Generation, SamplingParams
 from inference_server.config import EngineConfig
 from inference_server.engine.engine import Engine
 from inference_server.transport.protocol import Failure, Submit
+from tests.support.device import DEVICE
 
 
-def load_engine(folder, precision="fp32", device="cpu", **config):
-    return Engine.load(folder, device, precision, EngineConfig(**{"num_blocks": 256} | config))
+def load_engine(folder, precision="fp32", **config):
+    return Engine.load(folder, DEVICE, precision, EngineConfig(**{"num_blocks": 256} | config))
 
 
 def drain(engine, between_steps=lambda: None):

@@ -1,4 +1,4 @@
-"""Random inputs for the kernels that read the paged cache."""
+"""Holds any device's engine kernels against the references, on random inputs."""
 
 import itertools
 import os
@@ -8,7 +8,10 @@ import torch
 
 from inference_server.kernels.cpu.library import supported_instruction_sets
 from inference_server.kernels.layout import LayerCache, StepBatch
+from inference_server.kernels.reference import Kernels
+from tests.support.device import DEVICE
 
+REFERENCE = Kernels()
 _FASTEST, *_OTHERS = supported_instruction_sets()
 _DTYPES = (torch.bfloat16, torch.float32)
 BUILDS = [(_FASTEST, torch.float32), (_FASTEST, torch.bfloat16), *zip(_OTHERS, itertools.cycle(_DTYPES))]
@@ -19,6 +22,45 @@ if "ONLY_KERNEL_BUILD" in os.environ:
 def assert_close(found, expected):
     tolerance = 2e-2 if expected.dtype == torch.bfloat16 else 2e-5
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def check_norm_and_swiglu(kernels, dtype, rng, rounds):
+    for _ in range(rounds):
+        rows, width = rng.randint(1, 40), rng.choice([rng.randint(1, 100)] * 3 + [1100])
+        (residual, update), weight = torch.randn(2, rows, width).to(DEVICE, dtype), torch.randn(width).to(DEVICE, dtype)
+        ours, update = residual.clone(), rng.choice([update, None])
+        found = kernels.add_rms_norm(ours, update, weight, 1e-5)
+        assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-5))
+        assert torch.equal(ours, residual)
+        gate_up = (torch.randn(rows, 2 * width) * rng.choice([1, 100])).to(DEVICE, dtype)
+        assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+
+
+def check_rope_cache_and_attention(kernels, dtype, rng, rounds):
+    for _ in range(rounds):
+        step = random_step(rng, dtype)
+        for found, expected in zip(step.run(kernels), step.run(REFERENCE), strict=True):
+            assert_close(found, expected)
+
+
+def check_draw(kernels, dtype, rng, rows=40):
+    for vocabulary in (1, 5, 255, 257, 5000):
+        logits, half = (3 * torch.randn(rows, vocabulary)).to(DEVICE, dtype), rows // 2
+        logits[half:, 1:].masked_fill_(torch.rand(half, vocabulary - 1).to(DEVICE) < 0.9, -torch.inf)
+        logits[-1, 1:] = logits[-2, :-1] = -torch.inf
+        logits[-2, -1] = 1
+        temperatures = torch.tensor(rng.choices([0, 0.01, 0.7, 1, 5], k=rows), device=DEVICE)
+        uniforms = torch.rand(rows, dtype=torch.float64).to(DEVICE)
+        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+        expected = REFERENCE.draw(logits, temperatures, uniforms)
+        assert torch.equal(tokens, expected[0])
+        torch.testing.assert_close(log_probs, expected[1], atol=2e-4, rtol=0)
+        for extreme in (0.0, 1 - 2**-48):  # never an id that was cut
+            assert kernels.draw(logits, temperatures, torch.full_like(uniforms, extreme))[1].isfinite().all()
+        logits[:half, -1], logits[half:, -1] = torch.nan, torch.inf
+        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+        assert log_probs.isnan().all()
+        assert 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
 @dataclass
@@ -37,7 +79,7 @@ class Step:
         return query, cache.keys, cache.values, attended
 
 
-def random_step(rng, dtype, device="cpu"):
+def random_step(rng, dtype):
     """Prefills and decodes, some on shared blocks. Every slot that no token has written holds NaN."""
     kv_heads, group, size = rng.randint(1, 3), rng.choice([1, 2, 3, 7]), rng.choice([16, 16, 32, 48])
     head_dim = rng.choice([2, 16, 24, 64, 80, 128])
@@ -57,13 +99,13 @@ def random_step(rng, dtype, device="cpu"):
         tables.append(blocks + [0] * (8 - len(blocks)))
         positions += range(start, end)
         sequences += [row] * (end - start)
-    columns = [torch.tensor(column, dtype=torch.int32, device=device) for column in (positions, sequences, tables)]
-    starts = torch.tensor([*map(sequences.index, range(len(tables))), len(sequences)], dtype=torch.int32, device=device)
+    columns = [torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in (positions, sequences, tables)]
+    starts = torch.tensor([*map(sequences.index, range(len(tables))), len(sequences)], dtype=torch.int32, device=DEVICE)
     angles = 6 * torch.rand(200, head_dim // 2)
     return Step(
-        qkv=torch.randn(len(positions), kv_heads * (group + 2) * head_dim).to(device, dtype),
-        qk_norm=rng.choice([None, torch.rand(2, head_dim).to(device, dtype)]),
-        rotations=torch.cat([angles.cos(), angles.sin()], 1).to(device),
-        cache=LayerCache(keys.to(device), values.to(device)),
+        qkv=torch.randn(len(positions), kv_heads * (group + 2) * head_dim).to(DEVICE, dtype),
+        qk_norm=rng.choice([None, torch.rand(2, head_dim).to(DEVICE, dtype)]),
+        rotations=torch.cat([angles.cos(), angles.sin()], 1).to(DEVICE),
+        cache=LayerCache(keys.to(DEVICE), values.to(DEVICE)),
         batch=StepBatch(columns[0], *columns, starts, int(starts.diff().max())),
     )

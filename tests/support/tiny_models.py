@@ -70,7 +70,7 @@ def write_tiny_model(folder, architecture="llama", tokenizer="bytes", chat_templ
         if parameter.dim() == 1:  # they start as all ones or zeros, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter) * (1 if "norm" in name else 0.5)
     transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
+    model.to(config.dtype).save_pretrained(folder)
     tokens.save_pretrained(folder)
     return folder
 

@@ -60,13 +60,17 @@ def gradients_of(reference, loss):
     return gradients
 
 
+def weights_in(learner):
+    return {name: weight.to("cpu", copy=True) for name, weight in learner.weights()}
+
+
 def gradients_in(learner):
     """Under their Hugging Face names, by passing them through the weight mapping."""
     parameters = list(learner.policy.model.parameters())
     weights = [parameter.data for parameter in parameters]
     for parameter in parameters:
         parameter.data = parameter.main_grad
-    gradients = {name: gradient.clone() for name, gradient in learner.weights()}
+    gradients = weights_in(learner)
     for parameter, weight in zip(parameters, weights, strict=True):
         parameter.data = weight
     return gradients

@@ -5,6 +5,7 @@ from megatron_rl.backend.world import megatron_world
 from megatron_rl.config import Config
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.learner import Learner
+from tests.support.device import DEVICE
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +14,7 @@ def make_learner():
         # With no clipping and a rate of 0, an update leaves its plain gradient behind.
         optimizer = {"lr": 0, "clip_grad": 0} | sections.pop("optimizer", {})
         config = Config(model=str(folder), environments=[{"type": "arithmetic"}], optimizer=optimizer, **sections)
-        return Learner(config, folder, torch.device("cpu"), dtype)
+        return Learner(config, folder, torch.device(DEVICE), dtype)
 
-    with megatron_world(ParallelConfig(), torch.device("cpu")):
+    with megatron_world(ParallelConfig(), torch.device(DEVICE)):
         yield make

@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_rl.backend import output_layer
+from megatron_rl.backend import layers, output_layer
 from megatron_rl.errors import RunFailed
+from megatron_rl.kernels.cuda import TritonKernels
 from megatron_rl.packing import TrainedTurn, pack
 from megatron_rl.run import export
 from megatron_rl.run.initial_model import describe_model
 from rollout.trajectory import Trajectory, Turn
+from tests.support.device import DEVICE
 from tests.support.engines import generate, load_engine
 from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
 from tests.support.updates import (
@@ -23,6 +25,7 @@ from tests.support.updates import (
     group_of,
     plain_loss,
     sibling_groups,
+    weights_in,
 )
 
 PROMPT = list(range(40, 110))
@@ -47,6 +50,16 @@ def test_tree_gradients_equal_plain_ones(make_learner, tiny_model, architecture,
     assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4  # these were recorded by transformers
     assert metrics["grad-norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=1e-4)
     assert metrics["tokens/forward"] == 9 + (5 + 16 + 27) + 3 * (20 + 2 + 8)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
+def test_an_update_through_the_gpus_kernels(make_learner, tiny_model, monkeypatch):
+    for module in (layers, output_layer):
+        monkeypatch.setattr(module, "choose_kernels", lambda *_: TritonKernels())
+    reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"))
+    groups, advantages = sibling_groups(reference, 0.7)
+    learner.update(1, groups, advantages)
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -107,7 +120,7 @@ def test_fault_10_packed_sequences_do_not_see_each_other(make_learner, tiny_mode
 
     def log_probs(first_prompt):
         first, second = Turn(first_prompt, [3, 4], [], "stop"), Turn([9, 8, 7], [6, 5, 4], [], "stop")
-        batch = pack([TrainedTurn(first, 0), TrainedTurn(second, 2)])
+        batch = pack([TrainedTurn(first, 0), TrainedTurn(second, 2)]).to(DEVICE)
         return model(batch)[0][batch.terms.argsort()]
 
     before, after = log_probs([1, 2, 3]), log_probs([1, 200, 100])
@@ -191,32 +204,32 @@ def test_steps_equal_torch_adamw_with_clipping(make_learner, tiny_model):
         adamw.step()
         assert learner.update(step, groups, advantages)["grad-norm"] == pytest.approx(float(norm), rel=1e-4)
     assert norm > 0.1
-    torch.testing.assert_close(dict(learner.weights()), dict(reference.named_parameters()), atol=2e-5, rtol=0)
+    torch.testing.assert_close(weights_in(learner), dict(reference.named_parameters()), atol=2e-5, rtol=0)
 
 
 def test_bf16_keeps_updates_that_are_too_small_for_its_weights(make_learner, tiny_model):
     reference = load_reference(tiny_model("qwen3"))
     learner = make_learner(tiny_model("qwen3"), torch.bfloat16, optimizer={"lr": 5e-4})
     groups, advantages = sibling_groups(reference)
-    norm_before = dict(learner.weights())["model.norm.weight"].clone()
+    norm_before = weights_in(learner)["model.norm.weight"]
     learner.update(1, groups, advantages)
     for name, expected in gradients_of(reference, plain_loss(reference, groups, advantages)).items():
         assert (gradients_in(learner)[name] - expected).norm() < 0.06 * expected.norm()
     # Near 1, bf16 steps by 0.004 or more, so only fp32 master weights let these add up.
-    assert torch.equal(dict(learner.weights())["model.norm.weight"], norm_before)
+    assert torch.equal(weights_in(learner)["model.norm.weight"], norm_before)
     for step in range(2, 16):
         learner.update(step, groups, advantages)
-    assert not torch.equal(dict(learner.weights())["model.norm.weight"], norm_before)
+    assert not torch.equal(weights_in(learner)["model.norm.weight"], norm_before)
 
 
 def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(make_learner, tiny_model):
     learner = make_learner(tiny_model(), optimizer={"lr": 1e-2, "max_skipped_steps": 2})
     healthy = episode(load_reference(tiny_model()), [1, 2], [3])
     broken = [group_of(replace(healthy, turns=[replace(healthy.turns[0], generation_log_probs=[math.nan])]))]
-    before = {name: weight.clone() for name, weight in learner.weights()}
+    before = weights_in(learner)
     metrics = learner.update(1, broken, [[1]])
     assert (metrics["skipped_updates"], metrics["grad-norm"]) == (1, None)
-    torch.testing.assert_close(dict(learner.weights()), before, atol=0, rtol=0)
+    torch.testing.assert_close(weights_in(learner), before, atol=0, rtol=0)
     assert learner.update(2, [group_of(healthy)], [[1]])["skipped_updates"] == 0
     learner.update(3, broken, [[1]])
     with pytest.raises(RunFailed, match="2 gradients in a row"):

@@ -7,24 +7,44 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from inference_server.kernels.cpu.library import load_library
-from megatron_rl.kernels import cpu
+from megatron_rl.kernels import cpu, cuda
 from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
 from megatron_rl.kernels.tree_attention import tree_attention, tree_block_mask
 from megatron_rl.packing import TrainedTurn, pack
 from rollout.trajectory import Turn
+from tests.support.device import DEVICE
 from tests.support.kernel_cases import BUILDS, assert_close
 
 REFERENCE = Kernels()
 
 
+# Triton's interpreter computes with numpy, on lanes that are masked too.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+TRITON_BUILDS = [("triton", torch.float32)] + [("triton", torch.bfloat16)] * (DEVICE == "cuda")
+on_both_devices = pytest.mark.parametrize("build", BUILDS + TRITON_BUILDS, ids=str, indirect=True)
+
+
 @pytest.fixture(params=BUILDS, ids=str)
 def build(request):
-    instruction_set, dtype = request.param
+    name, dtype = request.param
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)  # threads split the sums for keys and values
-    yield cpu.CpuKernels(load_library(cpu.SOURCE, dtype, instruction_set)), dtype, random.Random(0)
+    kernels = OnDevice() if name == "triton" else cpu.CpuKernels(load_library(cpu.SOURCE, dtype, name))
+    yield kernels, dtype, random.Random(0)
     torch.set_num_threads(threads)
+
+
+class OnDevice:
+    """The Triton kernels, from and to tensors on the CPU."""
+
+    def __getattr__(self, name):
+        def move(it):
+            if isinstance(it, SoftmaxGradient):
+                return SoftmaxGradient(*map(move, vars(it).values()))
+            return it.to(DEVICE) if torch.is_tensor(it) else it
+
+        return lambda *arguments: getattr(cuda.TritonKernels(), name)(*map(move, arguments)).cpu()
 
 
 def random_tree(rng):
@@ -64,18 +84,20 @@ def test_trainer_kernel_products(build):
         assert_close((total - 1).to(dtype), exact.to(dtype))
 
 
+@on_both_devices
 def test_trainer_kernel_norm_and_swiglu(build):
     kernels, dtype, rng = build
-    for _ in range(20):
+    for _ in range(4 if isinstance(kernels, OnDevice) else 20):
         rows, width = rng.randint(1, 150), rng.randint(2, 100)
         x, weight = torch.randn(rows, 1, width).to(dtype), torch.randn(width).to(dtype)
         assert_same_function(kernels.rms_norm, REFERENCE.rms_norm, [x, weight], 1e-5)
         assert_same_function(kernels.swiglu, REFERENCE.swiglu, [(4 * torch.randn(rows, 1, 2 * width)).to(dtype)])
 
 
+@on_both_devices
 def test_trainer_kernel_attention(build):
     kernels, dtype, rng = build
-    for _ in range(15):
+    for _ in range(6 if isinstance(kernels, OnDevice) else 15):
         ends, head_dim = random_tree(rng), rng.choice([2, 16, 24, 64, 80])
         kv_heads, group = rng.randint(1, 3), rng.randint(1, 3)
         heads = [torch.randn(len(ends), count, head_dim).to(dtype) for count in (kv_heads * group, kv_heads, kv_heads)]
@@ -86,9 +108,10 @@ def test_trainer_kernel_attention(build):
         )
 
 
+@on_both_devices
 def test_trainer_kernel_softmax(build):
     kernels, dtype, _ = build
-    for ids in (1, 15, 1025, 3000):
+    for ids in (1, 15, 1025, 5000):
         logits, temperatures = (3 * torch.randn(9, ids)).to(dtype), torch.rand(9) + 0.3
         logits[3:6, 1:].masked_fill_(torch.rand(3, ids - 1) < 0.9, -torch.inf)
         logits[8] = -torch.inf
@@ -110,7 +133,8 @@ def test_the_reference_attention_equals_attention_under_a_dense_mask(seed):
         mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
-    assert_same_function(tree_attention, dense, [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)], ends)
+    heads = [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)]
+    assert_same_function(tree_attention, dense, heads, ends)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
