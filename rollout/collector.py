@@ -114,6 +114,6 @@ class Collector:
 def _in_short(row: Row) -> dict[str, str]:
     shown = {}
     for name, value in itertools.islice(row.items(), _SHOWN_COLUMNS):
-        text = both_ends(str(value), _SHOWN_CHARACTERS // 2, _SHOWN_CHARACTERS // 2)
+        text = both_ends(str(value), _SHOWN_CHARACTERS)
         shown[str(name)] = _ADDRESS.sub("", text).encode(errors="replace").decode()
     return shown

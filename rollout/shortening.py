@@ -1,8 +1,9 @@
 """Shortens text that is shown to people."""
 
 
-def both_ends(text: str, head: int, tail: int, separator: str = " ") -> str:
+def both_ends(text: str, limit: int, separator: str = " ", head_share: float = 0.5) -> str:
     """The end stays too, since a solution ends with its answer and a traceback with its cause."""
-    if (hidden := len(text) - head - tail) <= 0:
+    if (hidden := len(text) - limit) <= 0:
         return text
-    return separator.join([text[:head], f"[{hidden} characters left out]", text[-tail:]])
+    head = int(limit * head_share)
+    return separator.join([text[:head], f"[{hidden} characters left out]", text[head + hidden :]])

@@ -16,7 +16,7 @@ _CLEANUP_SECONDS = 5.0
 
 def in_brief(cause: str) -> str:
     """For the record of an episode."""
-    return both_ends(cause, 200, 800).encode(errors="replace").decode()
+    return both_ends(cause, 1000, head_share=0.2).encode(errors="replace").decode()
 
 
 class UserCodeFailed(Exception):

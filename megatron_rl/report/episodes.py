@@ -62,7 +62,7 @@ def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, A
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content") or ""
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    text = both_ends(text, _MOST_CHARACTERS // 2, _MOST_CHARACTERS // 2, "\n")
+    text = both_ends(text, _MOST_CHARACTERS, "\n")
     functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
     calls = [f"{function.get('name')}({function.get('arguments')})" for function in functions]
     return {"role": str(message.get("role")), "text": text, "calls": calls}

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from megatron_rl.config import Config
@@ -31,29 +31,34 @@ class _Record:
     table: list[list[Any]] = field(default_factory=list)
 
 
+class _Sender(NamedTuple):
+    thread: threading.Thread
+    records: queue.SimpleQueue[_Record | None]
+    if_unfinished: str
+
+
 class Dashboards:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
         self._mode = _choose_mode(config.wandb.mode)
-        self._senders: dict[threading.Thread, queue.SimpleQueue[_Record | None]] = {}
+        self._senders: list[_Sender] = []
         self._next = _Record()
         self._exit_code = 0
 
     def __enter__(self) -> Self:
         if self._mode != "disabled":
-            self._start("W&B", self._send_to_wandb)
+            self._start("W&B", self._send_to_wandb, remedy=", and `wandb sync` uploads the rest")
         if self._config.tensorboard:
             self._start("TensorBoard", self._send_to_tensorboard)
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self._exit_code = int(error_type is not None)
-        for thread, records in self._senders.items():
+        for thread, records, if_unfinished in self._senders:
             records.put(None)
             thread.join(_FINISH_SECONDS / (6 if error_type else 1))
             if thread.is_alive():
-                remedy = ", and `wandb sync` uploads the rest" if thread.name == "W&B" else ""
-                self._folder.display.warn(f"{thread.name} did not finish; its files are in {self._folder.path}{remedy}")
+                self._folder.display.warn(if_unfinished)
 
     def note_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
         """They go out with the step's metrics."""
@@ -81,11 +86,11 @@ class Dashboards:
             if name in record.scalars and "/" not in name.removeprefix("rl/")
         }
         record.histograms = {name: values for name, values in record.histograms.items() if values}
-        for thread, records in self._senders.items():
+        for thread, records, _ in self._senders:
             if thread.is_alive():
                 records.put(record)
 
-    def _start(self, name: str, send: Callable[[Iterator[_Record]], None]) -> None:
+    def _start(self, name: str, send: Callable[[Iterator[_Record]], None], remedy: str = "") -> None:
         records: queue.SimpleQueue[_Record | None] = queue.SimpleQueue()
 
         def send_all() -> None:
@@ -95,7 +100,8 @@ class Dashboards:
                 self._folder.display.warn(f"{name} failed, and training goes on without it: {error}")
 
         thread = threading.Thread(target=send_all, name=name, daemon=True)
-        self._senders[thread] = records
+        if_unfinished = f"{name} did not finish; its files are in {self._folder.path}{remedy}"
+        self._senders.append(_Sender(thread, records, if_unfinished))
         thread.start()
 
     def _send_to_wandb(self, records: Iterator[_Record]) -> None:
@@ -138,7 +144,7 @@ class Dashboards:
 
 def _text(messages: list[dict[str, Any]]) -> str:
     lines = (f"{it.get('role')}: {it.get('content') or ''}{it.get('tool_calls') or ''}" for it in messages)
-    return both_ends("\n".join(lines), _MOST_CELL_CHARACTERS // 2, _MOST_CELL_CHARACTERS // 2, "\n")
+    return both_ends("\n".join(lines), _MOST_CELL_CHARACTERS, "\n")
 
 
 def _version(name: str) -> str | None:

@@ -91,4 +91,4 @@ def _number(value: float | None, form: str) -> str:
 
 def _excerpt(text: object) -> str:
     """Quoted, so that a model's control characters cannot reach the terminal."""
-    return repr(both_ends(str(text), 60, 60))
+    return repr(both_ends(str(text), 120))

@@ -1,7 +1,6 @@
 """The model that a run starts from: a Hugging Face one as it is, or one built from `architecture` and `load`."""
 
 import fcntl
-import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,8 +45,10 @@ def initial_model(config: Config) -> Path:
     with folder.with_name(".initial_model.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not origin.exists() or origin.read_text() != wanted:
-            shape, description = model_shape(config), describe_model(config.model, config.architecture)
-            if (needed := _token_count(config.model)) > shape.vocab_size:
+            needed = _token_count(config.model)
+            stated = describe_model(config.model) if config.architecture is None else config.architecture
+            shape = Architecture.from_config(description := {"vocab_size": needed} | stated)
+            if needed > shape.vocab_size:
                 raise ValueError(f"architecture: vocab_size is {shape.vocab_size}, and the tokenizer has {needed} ids")
             spread = description.get("initializer_range", 0.02)
             weights = read_weights(config.load, shape) if config.load else _random_weights(shape, spread, config.seed)
@@ -56,7 +57,6 @@ def initial_model(config: Config) -> Path:
     return folder
 
 
-@functools.cache
 def _token_count(model: str) -> int:
     from inference_server.chat.tokenizer import load_tokenizer
 

@@ -132,7 +132,17 @@ def test_the_kernels_are_clean_under_the_sanitizers():
         "OMP_NUM_THREADS": "2",
         "ONLY_KERNEL_BUILD": supported_instruction_sets()[0],
     }
-    chosen = "test_matrix or norm_and_swiglu or rope_cache or test_draw or (trainer_kernel and not triton) or (fused and bf16)"
+    engine_tests = "test_matrix or norm_and_swiglu or rope_cache or test_draw or (fused and bf16)"
+    chosen = f"({engine_tests} or trainer_kernel) and not triton"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_an_edited_header_is_compiled_anew(tmp_path, monkeypatch):
+    monkeypatch.setattr("inference_server.kernels.cpu.library._cache_folder", lambda: tmp_path)
+    (source := tmp_path / "answer.cpp").write_text('#include "answer.h"')
+    for answer in (1, 2):
+        function = f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {answer}; }}'
+        source.with_suffix(".h").write_text(function)
+        assert load_library.__wrapped__(source, torch.float32)("answer") == answer

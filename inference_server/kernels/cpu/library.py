@@ -26,7 +26,7 @@ INSTRUCTION_SETS = {
 }
 _FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp"]
 _FLAGS += ["-ffp-contract=off", "-fno-exceptions", "-fvisibility=hidden"]
-_HEADER = Path(__file__).with_name("vectors.h")
+_SHARED_HEADERS = Path(__file__).parent
 _SETTING = "MEGATRON_RL_KERNELS"
 
 
@@ -77,14 +77,15 @@ def load_library(source: Path, dtype: torch.dtype, instruction_set: str | None =
 
 
 def _build(source: Path, command: list[str]) -> Path:
-    identity = repr((command, platform.machine(), platform.libc_ver(), source.read_text(), _HEADER.read_text()))
+    files = [source, *sorted(source.parent.glob("*.h")), *sorted(_SHARED_HEADERS.glob("*.h"))]
+    identity = repr((command, platform.machine(), platform.libc_ver(), [file.read_text() for file in files]))
     target = _cache_folder() / f"{source.stem}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
     if not target.exists():
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # several ranks start at once
             if not target.exists():
                 draft = target.with_suffix(".draft")
-                arguments = [f"-I{_HEADER.parent}", str(source), "-o", str(draft)]
+                arguments = [f"-I{_SHARED_HEADERS}", str(source), "-o", str(draft)]
                 subprocess.run([*command, *arguments], check=True, capture_output=True, text=True)
                 draft.replace(target)
     return target
