@@ -13,7 +13,7 @@ from megatron_rl.kernels.reference import SoftmaxGradient
 from megatron_rl.micro_batches import KEPT_LOGIT_BYTES
 from megatron_rl.packing import PackedBatch
 
-_CHUNK_LOGITS = 2**25
+_CHUNK_LOGITS = 2**26
 _FEWEST_ROWS = 512  # each chunk passes over the whole weight and its gradient
 
 
