@@ -47,6 +47,10 @@ class OnDevice:
         return lambda *arguments: getattr(cuda.TritonKernels(), name)(*map(move, arguments)).cpu()
 
 
+def is_interpreted(kernels):
+    return isinstance(kernels, OnDevice) and DEVICE == "cpu"
+
+
 def random_tree(rng):
     def ids():
         return [token for _ in range(rng.randint(1, 3)) for token in [rng.randint(1, 2)] * rng.choice([1, 7, 50])]
@@ -87,7 +91,7 @@ def test_trainer_kernel_products(build):
 @on_both_devices
 def test_trainer_kernel_norm_and_swiglu(build):
     kernels, dtype, rng = build
-    for _ in range(4 if isinstance(kernels, OnDevice) else 20):
+    for _ in range(3 if is_interpreted(kernels) else 20):
         rows, width = rng.randint(1, 150), rng.randint(2, 100)
         x, weight = torch.randn(rows, 1, width).to(dtype), torch.randn(width).to(dtype)
         assert_same_function(kernels.rms_norm, REFERENCE.rms_norm, [x, weight], 1e-5)
@@ -97,7 +101,7 @@ def test_trainer_kernel_norm_and_swiglu(build):
 @on_both_devices
 def test_trainer_kernel_attention(build):
     kernels, dtype, rng = build
-    for _ in range(6 if isinstance(kernels, OnDevice) else 15):
+    for _ in range(3 if is_interpreted(kernels) else 15):
         ends, head_dim = random_tree(rng), rng.choice([2, 16, 24, 64, 80])
         kv_heads, group = rng.randint(1, 3), rng.randint(1, 3)
         heads = [torch.randn(len(ends), count, head_dim).to(dtype) for count in (kv_heads * group, kv_heads, kv_heads)]
