@@ -1,4 +1,4 @@
-"""The trainer's kernels in plain torch, for any device. The CPU's override these and are tested against them."""
+"""The trainer's kernels in plain torch. The CPU's and the GPU's override these and are tested against them."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
-"""Attention over a prefix tree, through torch's fused kernels. Its cost follows the tree."""
+"""Attention over a prefix tree, through torch's fused CPU kernels. Its cost follows the tree."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,27 +10,7 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 def tree_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """On [1, heads, nodes, head_dim]. Node i attends to node j where j <= i < ends[j]."""
-    if query.is_cuda:
-        return _compiled_flex()(query, key, value, block_mask=tree_block_mask(ends), enable_gqa=True)
     return _SegmentAttention.apply(query, key, value, _segments(ends))
-
-
-@functools.lru_cache(maxsize=4)  # by identity: all layers pass the same tensor
-def tree_block_mask(subtree_ends: torch.Tensor) -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (query < subtree_ends[key])
-
-    create = torch.compile(create_block_mask, dynamic=True) if subtree_ends.is_cuda else create_block_mask
-    return create(visible, None, None, len(subtree_ends), len(subtree_ends), device=subtree_ends.device)
-
-
-@functools.cache
-def _compiled_flex() -> Callable[..., torch.Tensor]:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return torch.compile(flex_attention, dynamic=True)
 
 
 def _segments(subtree_ends: torch.Tensor) -> list[tuple[slice, slice]]:

@@ -1,4 +1,4 @@
-"""Whole runs on a GPU, with CUDA graphs, Triton, FlexAttention and the hand-off through CUDA IPC."""
+"""Whole runs on a GPU, with CUDA graphs, Triton and the hand-off through CUDA IPC."""
 
 import pytest
 import torch

@@ -1,15 +1,14 @@
-"""The trainer's C++ kernels against their torch references, and those against a dense mask."""
+"""The trainer's C++ and Triton kernels against their torch references, and those against a dense mask."""
 
 import random
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 
 from inference_server.kernels.cpu.library import load_library
 from megatron_rl.kernels import cpu, cuda
 from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
-from megatron_rl.kernels.tree_attention import tree_attention, tree_block_mask
+from megatron_rl.kernels.tree_attention import tree_attention
 from megatron_rl.packing import TrainedTurn, pack
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
@@ -139,13 +138,3 @@ def test_the_reference_attention_equals_attention_under_a_dense_mask(seed):
 
     heads = [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)]
     assert_same_function(tree_attention, dense, heads, ends)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_the_gpus_block_mask_gives_the_same_attention():
-    turns = [([1] * 150, [2] * 90), ([1] * 150, [3] * 40), ([4] * 7, [5] * 130)]
-    ends = pack([TrainedTurn(Turn(*turn, [], "stop"), 0) for turn in turns]).subtree_ends
-    heads = [torch.randn(1, count, len(ends), 16) for count in (4, 2, 2)]
-    assert_close(
-        flex_attention(*heads, block_mask=tree_block_mask(ends), enable_gqa=True), tree_attention(*heads, ends)
-    )
