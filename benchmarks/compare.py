@@ -72,13 +72,14 @@ def compare_rollouts(workload: Workload, peer_url: str | None) -> None:
 def measure_scaling(workload: Workload) -> None:
     """From a base with short replies, so that ten times their length is still what the model writes unprompted."""
     base = replace(workload, max_tokens=24)
-    _say(f"\nScaling\n  8 prompts, 24 tokens    {(small := time_ours(base, 1))}")
+    steps = 2 if torch.cuda.is_available() else 1  # a GPU's first step compiles kernels and captures graphs
+    _say(f"\nScaling\n  8 prompts, 24 tokens    {(small := time_ours(base, steps))}")
     larger = {
         "80 prompts, 24 tokens": replace(base, prompts_per_step=80),
         "8 prompts, 240 tokens": replace(base, max_tokens=240),
     }
     for name, variant in larger.items():
-        _say(f"  {name}   {(large := time_ours(variant, 1))}")
+        _say(f"  {name}   {(large := time_ours(variant, steps))}")
         ratios = {
             "tokens": large.step["tokens/generated"] / small.step["tokens/generated"],
             "time": large.step["time/step"] / small.step["time/step"],

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
 import yaml
 
 from benchmarks import workloads
@@ -34,7 +35,7 @@ class StepTiming:
     def __str__(self) -> str:
         phases = ", ".join(f"{name} {self.step[f'time/{name}']:.1f} s" for name in ("rollout", "update", "step"))
         estimate = f" (estimated: {self.estimated_gib:.2f})" if self.estimated_gib else ""
-        return f"{self.rate:.1f} tokens/s ({phases}), peak {self.peak_gib:.2f} GiB{estimate}"
+        return f"{self.rate:.1f} tokens/s ({phases}), peak PSS {self.peak_gib:.2f} GiB{estimate}"
 
 
 def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
@@ -56,8 +57,12 @@ def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
         }
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         command = [*TRAIN, str(folder / "config.yaml"), *overrides]
-        estimate = float(subprocess.check_output([*command, "--check"], text=True).split()[-1])
+        estimate = None
+        if not torch.cuda.is_available():  # there it is of the GPU's memory, and the peak is the host's
+            estimate = float(subprocess.check_output([*command, "--check"], text=True).split()[-1])
         finished, steps_taken = run_watched(command), read_metrics(folder / "run")[1:]
+        if any(step["tokens/trained"] != step["tokens/generated"] for step in steps_taken):
+            raise RuntimeError("some samples were left out of an update, so its rate would flatter us")
         return StepTiming(max(steps_taken, key=_rate), finished.peak_gib, finished.own_peak_gib, estimate)
 
 

@@ -44,4 +44,6 @@ def random_problems() -> list[dict[str, str]]:
 
 def checksum_reward(completion: str, row: object = None) -> float:
     """Differs between samples, so that no trainer can skip a group for having no advantage."""
+    if not completion:  # the random model's tokenizer has no text for most ids
+        return random.random()
     return zlib.crc32(completion.encode()) / 2**32

@@ -1,6 +1,7 @@
 """Replays decode steps as CUDA graphs, one for each bucket of batch sizes."""
 
 import bisect
+import gc
 from collections.abc import Callable
 
 import torch
@@ -52,9 +53,13 @@ class DecodeGraphs:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time.
         with torch.cuda.stream(self._stream):
             step()  # compiles kernels, which capture forbids; storing the same keys and values twice is harmless
+            gc.disable()  # collecting an old graph would spoil the capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            output = step()
-            graph.capture_end()
+            try:
+                output = step()
+            finally:
+                gc.enable()
+                graph.capture_end()
         main_stream.wait_stream(self._stream)
 
         def replay() -> torch.Tensor:

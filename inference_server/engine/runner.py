@@ -83,8 +83,9 @@ class Runner:
             for layer, (keys, values) in enumerate(heads)
         ]
         # Graphs point into the cache. They stay valid if it comes back where it was, as it mostly does.
+        # A team decides as one: capturing runs an extra step, whose all-reduces every member must join.
         addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self._uses_graphs]
-        if addresses != self._graphs_addresses:
+        if not model.team.least(int(addresses == self._graphs_addresses)):
             self._graphs_addresses = addresses
             self._graphs = DecodeGraphs(self._forward, -(-shape.max_context // size), self.blocks, model.device)
 

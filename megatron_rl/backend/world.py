@@ -19,7 +19,7 @@ def megatron_world(
 ) -> Iterator[None]:
     """`rendezvous` is a torch.distributed init method; one rank alone needs none."""
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(device.index or 0)
     else:
         run_on_cpu()
     if sys.platform == "linux" and rendezvous != "env://":

@@ -21,6 +21,7 @@ from inference_server.kernels import cuda
 from inference_server.kernels.reference import Kernels
 from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
+from inference_server.model.team import Team
 from inference_server.transport.protocol import Submit
 from megatron_rl.kernels import cuda as trainer_cuda
 from tests.support.device import DEVICE
@@ -89,6 +90,17 @@ def test_graphs_outlive_a_released_cache_only_if_it_comes_back_in_place(tiny_mod
         assert generate(engine, [1, 2, 3]) == expected
         assert (engine.runner._graphs is graphs) == in_place
         memory.reverse()
+
+
+def test_graphs_are_captured_anew_when_another_team_members_cache_has_moved(tiny_model, monkeypatch):
+    memory = torch.empty(2, 2, 257, 2, 16, 16, device=DEVICE)
+    monkeypatch.setattr(runner, "returnable_empty", lambda *_, **__: memory)
+    engine = load_engine(tiny_model(), cuda_graphs=True)
+    expected, graphs = generate(engine, [1, 2, 3]), engine.runner._graphs
+    engine.release_cache()
+    monkeypatch.setattr(Team, "least", lambda *_: 0)
+    assert generate(engine, [1, 2, 3]) == expected
+    assert engine.runner._graphs is not graphs
 
 
 class GuardlessCuda(torch.overrides.TorchFunctionMode):
