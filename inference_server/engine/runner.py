@@ -82,7 +82,7 @@ class Runner:
             LayerCache(keys.view(blocks, -1, shape.head_dim, size), values, None if routing is None else routing[layer])
             for layer, (keys, values) in enumerate(heads)
         ]
-        # Graphs point into the cache. They stay valid if it comes back where it was, as it mostly does.
+        # Graphs point into the cache. They stay valid if it comes back where it was.
         # A team decides as one: capturing runs an extra step, whose all-reduces every member must join.
         addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self._uses_graphs]
         if not model.team.least(int(addresses == self._graphs_addresses)):
