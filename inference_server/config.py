@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInf
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bf16", "fp32"]
+DEFAULT_MEMORY_SHARE = 0.25
 
 
 class EngineConfig(BaseModel):
@@ -15,8 +16,12 @@ class EngineConfig(BaseModel):
 
     block_size: int = Field(16, ge=16, le=256, multiple_of=16, description="Tokens in one KV block.")
     num_blocks: int | None = Field(None, ge=2, description="KV blocks. By default as many as `memory_share` holds.")
-    memory_share: float = Field(
-        0.25, gt=0, lt=1, description="The KV cache's share of the GPU's free memory, or of RAM."
+    memory_share: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="The KV cache's share of the GPU beside the engine's weights, or of RAM. By default 0.25, but in "
+        "training on a GPU all that the memory plan leaves.",
     )
     batch_tokens: int | None = Field(None, ge=1, description="Most tokens in one step: 512 on CPU, 8192 on a GPU.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus reply. By default the model's own.")

@@ -26,8 +26,9 @@ BUILT_IN_REWARDS = ("last_number", "exact_match", "math", "countdown")
 
 _COMMON = {"type", "name", "weight", "shuffle", "stop", "chat_template_kwargs"}
 _FILES = {"train", "eval", "holdout", "columns", "encoding"}
-_GRADED = {"reward", "rewards", "system_prompt", "chat", "prompt_template"}
-_LIMITS = {"max_turns", "max_episode_tokens", "episode_seconds", "limit_reward"}
+_FAILURES = {"timeout_reward", "error_reward"}
+_GRADED = _FAILURES | {"reward", "rewards", "system_prompt", "chat", "prompt_template"}
+_LIMITS = _FAILURES | {"max_turns", "max_episode_tokens", "episode_seconds", "limit_reward"}
 _DATASET = _FILES | _GRADED | {"prompt_field", "answer_field"}
 _CLASS_KEYS = _FILES | _LIMITS | {"system_prompt", "options"}
 _KEYS_BY_TYPE = {
@@ -97,6 +98,9 @@ class RolloutConfig(_Section):
     partial_kv: Literal["keep", "recompute"] = Field("keep", description="What becomes of their keys and values.")
     grader_seconds: float = Field(30.0, gt=0, description="Time limit of one call of a reward function.")
     grader_workers: int = Field(4, ge=1, description="Most processes that run plain reward functions.")
+    max_episodes: int | None = Field(
+        None, ge=1, description="Most agent and environment episodes in flight. By default what open files allow."
+    )
     max_unscored_share: float = Field(
         0.5, ge=0, le=1, description="The run stops when a larger share of an environment's samples is unscored."
     )
@@ -171,6 +175,12 @@ class EnvironmentConfig(_Section):
     episode_seconds: float = Field(1800.0, gt=0, description="An episode that takes longer ends unscored.")
     limit_reward: float | None = Field(
         0.0, description="Added when the turn, token or context limit ends an episode; null leaves it unscored."
+    )
+    timeout_reward: float | None = Field(
+        None, description="The reward where `grader_seconds` or `episode_seconds` runs out; null leaves it unscored."
+    )
+    error_reward: float | None = Field(
+        None, description="The reward where a reward function, agent or environment raises; null leaves it unscored."
     )
 
     max_number: int = Field(50, ge=5, le=10**9, description="Largest number in a generated task.")

@@ -4,8 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from rollout.config import RolloutConfig
+from rollout.config import EnvironmentConfig, RolloutConfig
 from rollout.trajectory import Trajectory
+from rollout.user_code import UserCodeFailed, UserCodeTimedOut
 
 logger = logging.getLogger("rollout")
 
@@ -38,6 +39,13 @@ class Health:
         self._first_failure = self._first_failure or f"{culprit} {cause}"
         kind = f"{culprit} {cause.split()[0]}"
         self.warn_once(kind, f"a sample is left unscored (later ones are only counted), because {culprit} {cause}")
+
+    def reward_for(
+        self, failure: UserCodeFailed, counter: str, culprit: str, environment: EnvironmentConfig
+    ) -> float | None:
+        """Counts a failure of the user's code, and gives the reward that the config sets for its kind, if any."""
+        self.explain_failure(counter, culprit, str(failure))
+        return environment.timeout_reward if isinstance(failure, UserCodeTimedOut) else environment.error_reward
 
     def record_sample(self, failed: bool) -> None:
         """Judges a step's worth of samples at a time, and stops as soon as the verdict is certain."""

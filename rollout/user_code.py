@@ -23,6 +23,10 @@ class UserCodeFailed(Exception):
     """Its text completes the sentence "the grader ..."."""
 
 
+class UserCodeTimedOut(UserCodeFailed):
+    """It ran past its time limit."""
+
+
 def describe(error: BaseException) -> str:
     """The traceback, from the first frame that is the user's."""
     frames, package = error.__traceback__, str(Path(__file__).parent)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from inference_server.config import EngineConfig
+from inference_server.config import DEFAULT_MEMORY_SHARE, EngineConfig
 from inference_server.engine.graphs import DecodeGraphs
 from inference_server.engine.orders import ORDERS, Forward, Release
 from inference_server.engine.scheduler import Plan
@@ -22,7 +22,7 @@ class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
         size = config.block_size
         block_bytes = model.own_shape.kv_values_per_token * size * model.dtype.itemsize
-        affordable = int(config.memory_share * free_memory(model.device)) // block_bytes
+        affordable = int((config.memory_share or DEFAULT_MEMORY_SHARE) * free_memory(model.device)) // block_bytes
         self.blocks = model.team.least(config.num_blocks or min(affordable, _MOST_TOKENS // size))
         if self.blocks < 2:
             raise ValueError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")

@@ -87,10 +87,12 @@ class OptimizerConfig(Section):
 
 class TrainerConfig(Section):
     micro_batch_tokens: int | None = Field(
-        None, ge=1, description="Most tokens in one forward pass: 1152 on CPU, 8192 on a GPU."
+        None, ge=1, description="Most tokens in one forward pass: 1152 on CPU, and on a GPU what memory allows."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
-    offload_optimizer: bool = Field(False, description="Keep Adam's moments in CPU memory between updates.")
+    offload_optimizer: bool = Field(
+        False, description="Keep master weights and Adam's moments in host memory, and step them in chunks."
+    )
     verify_handoff: bool = Field(False, description="After each hand-off, compare every weight in every engine.")
 
     def token_budget(self, device_type: str) -> int:

@@ -60,7 +60,7 @@ def estimate_memory(config: Config, shape: Architecture) -> MemoryEstimate:
     if inference.num_blocks:
         allowed = inference.num_blocks * inference.block_size * token_gib
     else:
-        allowed = inference.memory_share * max(capacity - parts["engine weights"] * on_gpu, 0)
+        allowed = (inference.memory_share or 0.25) * max(capacity - parts["engine weights"] * on_gpu, 0)
     parts["KV cache"] = allowed if on_gpu else min(needed, allowed)  # a CPU's pages are mapped as they are used
 
     weights, gradients, optimizer, activations, engine, cache = parts.values()
