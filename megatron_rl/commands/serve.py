@@ -18,6 +18,7 @@ _LAST_WORDS_SECONDS = 5.0  # after the engine's death, callers and probes can st
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A hub name or a folder.")
+    parser.add_argument("--revision", help="A branch, tag or commit of a model on the hub.")
     parser.add_argument("--device", choices=get_args(Device), default="auto")
     parser.add_argument(
         "--precision", choices=get_args(Precision), default="auto", help="auto takes bf16 where the hardware has it."
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     config = _config(args)
     check_server_config(config)
-    folder = resolve_model(args.model)
+    folder = resolve_model(args.model, revision=args.revision)
     Architecture.read(folder).split(config.tensor)
     with Supervisor() as supervisor:
         service = InferenceService(supervisor, args.model, folder, args.device, args.precision, config)
