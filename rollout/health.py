@@ -2,21 +2,42 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rollout.config import EnvironmentConfig, RolloutConfig
-from rollout.trajectory import Trajectory
-from rollout.user_code import UserCodeFailed, UserCodeTimedOut
+from rollout.trajectory import Group, Trajectory
+from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut
 
 logger = logging.getLogger("rollout")
 
 _MIN_SAMPLES_TO_JUDGE = 16
 _MIN_GROUPS_TO_JUDGE = 4
 _MAX_TOO_LONG_IN_A_ROW = 100
+_COMMON_SHARE = 0.05
 
 
 class TooManyUnscored(RuntimeError):
     """The graders, the agent or the prompts are broken, so training would be a waste."""
+
+
+def why_unscored(groups: Iterable[Group]) -> str:
+    """The commonest reason why these groups have no reward. It completes the sentence "... because"."""
+    causes: dict[str, list[str]] = {}
+    for group in groups:
+        found = [it.error or f"the episode ended by {it.end_reason}" for it in group.trajectories if it.reward is None]
+        for cause in found if group.trajectories else ["the prompt does not fit the model's context"]:
+            causes.setdefault(_kind_of(cause), []).append(cause)
+    return _commonest(causes)
+
+
+def _kind_of(cause: str) -> str:
+    """Leaves out the traceback's frames and the exception's text, which vary."""
+    lines = cause.splitlines()
+    return f"{lines[0].partition(':')[0]} {lines[-1].partition(':')[0]}"
+
+
+def _commonest(causes: dict[str, list[str]]) -> str:
+    return max(causes.values(), key=len, default=["no reward was given"])[0]
 
 
 class Health:
@@ -24,7 +45,9 @@ class Health:
         self._name, self._config = name, config
         self.counts: Counter[str] = Counter(unscored=0, grader_errors=0, prompts_too_long=0)
         self._said: set[str] = set()
-        self._first_failure = ""
+        # Of the samples in the current window:
+        self._causes: dict[str, list[str]] = {}  # why they are unscored, by kind
+        self._lacking_key: Counter[str] = Counter()  # how many each unset key would have scored
         self._window = max(config.prompts_per_step * config.group_size, _MIN_SAMPLES_TO_JUDGE)
         self._samples = self._failures = self._too_long_in_a_row = self._flat_groups = 0
         self._rewards_varied = False
@@ -35,29 +58,57 @@ class Health:
             logger.warning("%s: %s", self._name, message)
 
     def explain_failure(self, counter: str, culprit: str, cause: str) -> None:
+        """Counts a failure that leaves its sample unscored."""
         self.counts[counter] += 1
-        self._first_failure = self._first_failure or f"{culprit} {cause}"
+        self._causes.setdefault(_kind_of(reason := f"{culprit} {cause}"), []).append(reason)
         kind = f"{culprit} {cause.split()[0]}"
-        self.warn_once(kind, f"a sample is left unscored (later ones are only counted), because {culprit} {cause}")
+        self.warn_once(kind, f"a sample is left unscored (later ones are only counted), because {reason}")
 
     def reward_for(
         self, failure: UserCodeFailed, counter: str, culprit: str, environment: EnvironmentConfig
     ) -> float | None:
         """Counts a failure of the user's code, and gives the reward that the config sets for its kind, if any."""
-        self.explain_failure(counter, culprit, str(failure))
-        return environment.timeout_reward if isinstance(failure, UserCodeTimedOut) else environment.error_reward
+        if isinstance(failure, Unscorable):
+            self.explain_failure(counter, culprit, str(failure))
+            return None
+        if isinstance(failure, UserCodeTimedOut):
+            key, reward = "timeout_reward", environment.timeout_reward
+        else:
+            key, reward = "error_reward", environment.error_reward
+        if reward is None:
+            self.explain_failure(counter, culprit, str(failure))
+            self._advise_when_common(key)
+        else:
+            self.counts[counter] += 1
+            message = f"a sample gets `{key}` (later ones are only counted), because {culprit} {failure}"
+            self.warn_once(f"{culprit} {key}", message)
+        return reward
+
+    def _advise_when_common(self, key: str) -> None:
+        self._lacking_key[key] += 1
+        if self._lacking_key.total() >= max(2, _COMMON_SHARE * self._window):
+            self.warn_once(
+                "common",
+                f"samples are often unscored (time-outs: {self._lacking_key['timeout_reward']}, errors: "
+                f"{self._lacking_key['error_reward']}, within {self._window} samples). Their advantage is 0, above a "
+                "wrong reply's, so if the replies are the cause, the model learns to cause more. Set the "
+                "environment's `timeout_reward` and `error_reward` to the reward of a wrong reply, or less.",
+            )
 
     def record_sample(self, failed: bool) -> None:
         """Judges a step's worth of samples at a time, and stops as soon as the verdict is certain."""
-        if self._samples == self._window:
-            self._samples = self._failures = 0
         self._samples += 1
         self._failures += failed
         if self._failures > self._config.max_unscored_share * self._window:
             raise TooManyUnscored(
                 f"{self._name}: {self._failures} of the last {self._samples} samples could not be scored, more than "
-                f"rollout.max_unscored_share ({self._config.max_unscored_share}) allows. At first {self._first_failure}"
+                f"rollout.max_unscored_share ({self._config.max_unscored_share}) allows. "
+                f"Most often {_commonest(self._causes)}"
             )
+        if self._samples == self._window:
+            self._samples = self._failures = 0
+            self._causes.clear()
+            self._lacking_key.clear()
 
     def record_too_long(self, task_id: str, cause: str) -> None:
         self.counts["prompts_too_long"] += 1

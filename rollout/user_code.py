@@ -27,6 +27,10 @@ class UserCodeTimedOut(UserCodeFailed):
     """It ran past its time limit."""
 
 
+class Unscorable(UserCodeFailed):
+    """It gave no number, or met an outage. That says nothing of the reply, so no key turns it into a reward."""
+
+
 def describe(error: BaseException) -> str:
     """The traceback, from the first frame that is the user's."""
     frames, package = error.__traceback__, str(Path(__file__).parent)
@@ -42,7 +46,7 @@ def as_reward(value: object) -> float:
             return reward
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserCodeFailed(f"returned {value!r:.200}, not a finite number")
+    raise Unscorable(f"returned {value!r:.200}, not a finite number")
 
 
 class UserLoop:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from rollout.grading.calls import Call, Score
 from rollout.grading.worker import FRAME_LENGTH, frame
+from rollout.user_code import UserCodeTimedOut
 
 _LOAD_SECONDS = 300.0
 _PROGRAM = (
@@ -45,7 +46,7 @@ class WorkerPool:
                 assert scores is not None
                 return scores
             except TimeoutError:
-                return call.failed(f"ran past rollout.grader_seconds ({seconds:g} s)")
+                return [UserCodeTimedOut(f"ran past rollout.grader_seconds ({seconds:g} s)")] * (call.batch or 1)
             except asyncio.IncompleteReadError:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(worker.wait(), 1)
