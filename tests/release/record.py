@@ -1,0 +1,112 @@
+"""Records a release: runs that it trained, what it made of them, and its public names.
+
+    git worktree add ../release fa0658a
+    cp tests/support/{public_surface,released_runs}.py ../release/tests/support/
+    PYTHONPATH=../release python tests/release/record.py tests/release/fa0658a
+
+Each run has four steps, and is stored as if it had been killed while it wrote the last checkpoint.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+
+import yaml
+
+from tests.support.public_surface import PARTS
+from tests.support.released_runs import PLACEHOLDER, rename_folder, weight_checksums
+from tests.support.training import write_babbler
+
+REWARD = 'def share_of_a(completion, row):\n    return completion.count("a") / 8\n'
+ROLLOUT = {"prompts_per_step": 2, "group_size": 3, "max_tokens": 6}
+COMMON = {
+    "model": "model",
+    "steps": 4,
+    "device": "cpu",
+    "precision": "fp32",
+    "environments": [{"name": "letters", "train": "tasks.jsonl", "reward": "reward.py:share_of_a", "holdout": 2}],
+    "rollout": ROLLOUT,
+    "grpo": {"kl_beta": 0.05},
+    # With the usual epsilon, Adam would make a whole step of a gradient that is only rounding.
+    "optimizer": {"lr": 1e-2, "eps": 1e-4},
+    "checkpoint": {"every": 2},
+    "wandb": {"mode": "disabled"},
+}
+RUNS = {
+    "one_rank": {},
+    "data_parallel": {"parallel": {"data": 2}, "rollout": ROLLOUT | {"lag": 1}},
+    "bf16": {"precision": "bf16"},
+}
+
+
+def record_run(folder, name):
+    from megatron_rl.cli import main
+
+    config, run = folder / f"{name}.yaml", folder / name
+    config.write_text(yaml.safe_dump(COMMON | RUNS[name]))
+    command = [sys.executable, "-c", "from megatron_rl.cli import main; exit(main())", "train", config]
+    subprocess.run([*command, f"output_dir={run}"], check=True, cwd=folder)
+    shutil.rmtree(run / "checkpoints" / "step_000004")
+    (run / "hf" / "model.safetensors").rename(folder / f"{name}.final.safetensors")
+    shutil.rmtree(run / "hf")
+    for path in (config, run / "report.html", run / ".lock"):
+        path.unlink()
+    addresses = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(addresses | {"zmq_address": f"ipc://{PLACEHOLDER}/clients"}, indent=2))
+    forget_origin(run / "checkpoints" / "step_000002")
+    with tempfile.TemporaryDirectory() as exported:
+        assert main(["export", str(run), exported]) == 0
+        (folder / f"{name}.exported.json").write_text(json.dumps(weight_checksums(Path(exported)), indent=0))
+
+
+def forget_origin(checkpoint):
+    """torch notes where it wrote a checkpoint, and never reads that."""
+    metadata = pickle.loads((checkpoint / ".metadata").read_bytes())
+    metadata.storage_meta.checkpoint_id = Path(PLACEHOLDER)
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    manifest["crc32"][".metadata"] = zlib.crc32((checkpoint / ".metadata").read_bytes())
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+
+
+def record_runs(folder):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    write_babbler(folder / "model", **shape)
+    # Prompts repeat, so that a change in how tasks are held out would show.
+    (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": f"Task {n % 5}"}) + "\n" for n in range(10)))
+    (folder / "reward.py").write_text(REWARD)
+    for name in RUNS:
+        record_run(folder, name)
+    rename_folder(folder, str(folder), PLACEHOLDER)
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+
+
+def pack(folder, target):
+    def without_owner(entry):
+        entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+        return entry
+
+    with tarfile.open(target, "w:xz") as archive:
+        for path in sorted(folder.iterdir()):
+            archive.add(path, path.name, filter=without_owner)
+
+
+def record(target):
+    target.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        record_runs(runs := Path(scratch).resolve() / "runs")
+        pack(runs, target / "runs.tar.xz")
+        for part, lines in PARTS.items():
+            (target / f"{part}.txt").write_text("".join(f"{line}\n" for line in sorted(set(lines(Path(scratch))))))
+
+
+if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = str(Path(os.environ["PYTHONPATH"]).resolve())
+    record(Path(sys.argv[1]).resolve())

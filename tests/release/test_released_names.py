@@ -1,0 +1,18 @@
+"""Every name, argument, flag, key, default, route and reply field of release fa0658a is still there."""
+
+import pytest
+
+from tests.support.public_surface import PARTS
+from tests.support.released_runs import STORED
+
+# Defaults that are spelled differently today, with the reason why that breaks nothing.
+RESPELLED = {
+    "inference.memory_share = 0.25",  # null means 0.25 too, unless a memory plan sizes the cache
+    "serve --memory-share = 0.25",  # likewise
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_nothing_that_was_released_is_gone(part, tmp_path):
+    released = set((STORED / f"{part}.txt").read_text().splitlines())
+    assert sorted(released - RESPELLED - set(PARTS[part](tmp_path))) == []
