@@ -8,6 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from inference_server.terminal import printable
 from megatron_rl.run.statistics import Metrics
 from rollout.shortening import both_ends
 from rollout.trajectory import Group
@@ -38,10 +39,11 @@ class Display:
             self._progress.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def warn(self, text: str) -> None:
-        (self._console if self._console.is_terminal else self._errors).print(f"warning: {text}", style="yellow")
+        console = self._console if self._console.is_terminal else self._errors
+        console.print(f"warning: {printable(text)}", style="yellow")
 
     def show_phase(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
@@ -90,5 +92,5 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _excerpt(text: object) -> str:
-    """Quoted, so that a model's control characters cannot reach the terminal."""
+    """Quoted, so that it stays on one line."""
     return repr(both_ends(str(text), 120))

@@ -89,8 +89,8 @@ class Run:
         }
 
     def _check(self) -> None:
+        self.stop.check()  # first, since what stopped this process may have ended its children
         self.rollouts.check()
-        self.stop.check()
 
     def _before_change(self) -> None:
         self.stop.deferred = True

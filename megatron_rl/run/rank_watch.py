@@ -13,6 +13,7 @@ from typing import Self
 import torch.distributed as dist
 
 from inference_server.processes import ChildFailed
+from inference_server.terminal import printable
 from megatron_rl.errors import Interrupted, RunFailed
 
 _TICK_SECONDS = 0.25
@@ -89,5 +90,5 @@ class RankWatch:
                 self._blame(f"failed: {failure}")
             ticks_since_failure += bool(self._first_cause or self._own_cause)
             if ticks_since_failure > 2 * _GRACE_TICKS:
-                print(f"error: {self._first_cause or self._own_cause}", file=sys.stderr, flush=True)
+                print(printable(f"error: {self._first_cause or self._own_cause}"), file=sys.stderr, flush=True)
                 os._exit(1)  # the main thread is inside a collective; children end with their parent

@@ -3,10 +3,14 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from megatron_rl.errors import Interrupted
+
+# A signal to a whole job arrives twice within this time: directly, and forwarded by a launcher such as torchrun.
+_FORWARDING_SECONDS = 0.5
 
 
 class StopRequest:
@@ -15,6 +19,7 @@ class StopRequest:
         self.deferred = False  # while the weights are ahead of what a checkpoint could describe
         self.orderly = False  # it stopped at such a moment, and not wherever a signal found it
         self._signal_number: int | None = None
+        self._first_ctrl_c: float | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -33,7 +38,13 @@ class StopRequest:
             raise Interrupted(self._signal_number)
 
     def _on_signal(self, number: int, _: object) -> None:
-        repeated, self._signal_number = self._signal_number is not None, number
-        if repeated or self.at_once:
-            raise Interrupted(number)
-        sys.stderr.write("\nStopping at the next safe point. Interrupt again to stop without saving.\n")
+        if number == signal.SIGINT:
+            self._first_ctrl_c = self._first_ctrl_c or time.monotonic()
+            if time.monotonic() - self._first_ctrl_c > _FORWARDING_SECONDS:
+                self.orderly = False
+                raise Interrupted(number)
+        if self._signal_number is None:
+            self._signal_number = number
+            if self.at_once:
+                raise Interrupted(number)
+            sys.stderr.write("\nStopping at the next safe point. A second Ctrl-C stops without saving.\n")
