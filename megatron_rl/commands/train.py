@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     shape = check_config(config, loaded.missing)
     # As comments, so that the whole output is a config.
     notes = [f"Honoured: {line}" for line in translation.honoured]
-    notes += [f"Exported: {name}={value}" for name, value in translation.variables.items()]
+    notes += [f"Exported: {name}" for name in translation.variables]  # a value may be a token
     notes += [f"No effect here: {line}" for line in translation.without_effect]
     estimate = shape and estimate_memory(config, shape)
     print(_comments(notes), dump_config(config), _comments(estimate.lines() if estimate else []), sep="", end="")
