@@ -1,6 +1,7 @@
 """Finds a model's folder, fetching it from the hub where needed."""
 
 import fnmatch
+import functools
 import os
 from pathlib import Path
 
@@ -67,7 +68,11 @@ def _snapshot(name: str, revision: str | None, wanted: list[str], needed: list[s
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    download = functools.partial(snapshot_download, name, revision=revision, ignore_patterns=_IN_SUBFOLDERS)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=_IN_SUBFOLDERS))
-    except LocalEntryNotFoundError:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=needed, ignore_patterns=_IN_SUBFOLDERS))
+        return Path(download(allow_patterns=wanted))
+    except LocalEntryNotFoundError as unreachable:
+        try:
+            return Path(download(allow_patterns=needed, local_files_only=True))
+        except LocalEntryNotFoundError as uncached:  # it names the missing files, if there is a snapshot at all
+            raise (uncached if hasattr(uncached, "snapshot_path") else unreachable) from None
