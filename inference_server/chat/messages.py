@@ -82,9 +82,11 @@ class Message(ClientObject):
     # A client may send back all that it was given.
     ignored = frozenset(
         {"refusal", "annotations", "parsed", "provider_specific_fields", "raw_text", "weight_versions"}
-        | {"generation_log_probs", "generation_kept_ids", "prompt_log_probs"}
+        | {"generation_log_probs", "generation_kept_ids", "prompt_log_probs", "expert_routing"}
+        | {"generated_text", "generated_length"}
     )
-    unsupported: ClassVar = {"audio": (), "function_call": ()}
+    # lm-eval gives each message a type, and so do clients of OpenAI's Responses API.
+    unsupported: ClassVar = {"audio": (), "function_call": (), "type": ("text", "message")}
 
     @field_validator("tool_calls", "prompt_token_ids", "generation_token_ids")
     @classmethod

@@ -120,7 +120,7 @@ class Server:
         return card | ({"max_model_len": self._coordinator.max_context()} if self._coordinator.engines else {})
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model) and not self._launch.in_training:
+        if name not in (None, "", self._model) and not self._launch.in_training:
             raise ApiError(404, "model_not_found", f"this server has {self._model!r}, not {name!r:.200}", "model")
 
     def _has_key(self) -> bool:

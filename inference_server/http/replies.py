@@ -82,13 +82,12 @@ class Job:
             if not prompt:
                 raise InvalidRequest("the prompt has no tokens")
             if len(prompt) + (limit != 0) > max_context:
-                raise ContextLengthExceeded(
-                    f"the prompt has {len(prompt)} tokens, which leaves no room in the context length of {max_context}"
-                )
+                raise _overflow(max_context, f"the prompt has {len(prompt)} tokens, which leaves no room for a reply")
             if len(prompt) + (limit or 0) > max_context and not self.request.clamp_max_tokens:
-                raise ContextLengthExceeded(
-                    f"the prompt's {len(prompt)} tokens and `max_tokens` of {limit} exceed the context length of "
-                    f"{max_context}; lower `max_tokens`, or set `clamp_max_tokens`"
+                raise _overflow(
+                    max_context,
+                    f"the prompt has {len(prompt)} tokens and `max_tokens` is {limit}; lower `max_tokens`, or set "
+                    "`clamp_max_tokens`",
                 )
 
     async def whole_reply(self, client: InferenceClient, model: str) -> Json:
@@ -139,7 +138,12 @@ class Job:
 def refuse_hopeless_text(characters: int, vocabulary: Vocabulary, max_context: int) -> None:
     """Spares the tokenizer a text that could not fit even if all its tokens were the longest there is."""
     if characters > max_context * vocabulary.longest_token:
-        raise ContextLengthExceeded(f"{characters} characters cannot fit in the context length of {max_context} tokens")
+        raise _overflow(max_context, f"the prompt has {characters} characters, which cannot fit")
+
+
+def _overflow(max_context: int, cause: str) -> ContextLengthExceeded:
+    """Opens with OpenAI's words, by which LiteLLM and the agents built on it tell this error from others."""
+    return ContextLengthExceeded(f"This model's maximum context length is {max_context} tokens. However, {cause}.")
 
 
 def token_text(spelling: bytes) -> str:

@@ -16,6 +16,9 @@ MAX_TOOLS = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIASED_TOKENS = 1024
+_MEGATRON_FIELDS = frozenset(
+    {"top_k", "add_BOS", "skip_prompt_log_probs", "prevent_retokenization", "return_tokenized_data", "return_raw_text"}
+)
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -90,8 +93,9 @@ class GenerationRequest(ClientObject):
             raise ApiError.from_validation(error) from error
 
     def sampling_params(self, max_tokens: int | None, top_log_probs: int, echo: bool = False) -> SamplingParams:
-        # OpenAI reads top_p 0 as the likeliest token alone. Megatron's clients send it, with a top_k, for "off".
-        top_k = 1 if self.top_p == 0 and "top_k" not in self.model_fields_set else max(self.top_k, 0)
+        # OpenAI reads top_p 0 as the likeliest token alone, and Megatron as "off".
+        from_megatron = self.model == "" or not _MEGATRON_FIELDS.isdisjoint(self.model_fields_set)
+        top_k = 1 if self.top_p == 0 and not from_megatron else max(self.top_k, 0)
         if self.return_kept_ids and not 1 <= top_k <= MAX_KEPT_IDS:
             raise ApiError.invalid("return_kept_ids", f"needs a `top_k` from 1 to {MAX_KEPT_IDS}")
         return SamplingParams(
