@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from inference_server.chat.messages import Message
-from inference_server.chat.parsers import CALL_OPEN, THINK_CLOSE, THINK_OPEN, TOOL_PARSERS, ReplyParser, ThinkParser
+from inference_server.chat.parsers import THINK_CLOSE, THINK_OPEN, TOOL_PARSERS, ReplyParser, ThinkParser
 from inference_server.chat.template import ChatTemplate, TemplateOptions
 from inference_server.chat.tokenizer import Vocabulary, declared_end_ids, load_tokenizer
+from inference_server.chat.tool_probe import parsers_that_read
 from inference_server.config import InferenceConfig
 from inference_server.generation import InvalidRequest
 from inference_server.token_ids import as_token_ids
@@ -25,6 +26,7 @@ class ChatFormat:
     template: ChatTemplate | None
     tool_parser: str | None
     parses_reasoning: bool
+    tool_warning: str | None = None  # why tool calls may come back as text
 
     @classmethod
     def load(cls, model_folder: Path, config: InferenceConfig) -> Self:
@@ -32,21 +34,43 @@ class ChatFormat:
         template = _find_template(tokenizer, config)
         source = template.source if template else ""
         end_ids = declared_end_ids(model_folder, tokenizer) | _end_of_turn(tokenizer, template)
-        detected = "hermes" if CALL_OPEN in source else "llama3" if '"parameters": ' in source else None
+        vocabulary = Vocabulary(tokenizer, end_ids)
+        tool_parser, tool_warning = _choose_tool_parser(config.tool_parser, template, vocabulary)
         thinks = THINK_OPEN in source or THINK_CLOSE in source
         return cls(
-            Vocabulary(tokenizer, end_ids),
+            vocabulary.showing(TOOL_PARSERS[tool_parser].markers) if tool_parser else vocabulary,
             template,
-            tool_parser={"auto": detected, "none": None}.get(config.tool_parser, config.tool_parser),
+            tool_parser=tool_parser,
             parses_reasoning=thinks if config.reasoning_parser == "auto" else config.reasoning_parser == "think",
+            tool_warning=tool_warning,
         )
 
-    def reply_parser(self, prompt: Sequence[int], with_tools: bool) -> ReplyParser:
+    def reply_parser(
+        self, prompt: Sequence[int], with_tools: bool, tools: Sequence[dict[str, Any]] = ()
+    ) -> ReplyParser:
         opened = self.vocabulary.decode(prompt[-16:]).rstrip().endswith(THINK_OPEN)
         return ReplyParser(
             ThinkParser(opened) if self.parses_reasoning else None,
-            TOOL_PARSERS[self.tool_parser]() if with_tools and self.tool_parser else None,
+            TOOL_PARSERS[self.tool_parser](tools) if with_tools and self.tool_parser else None,
         )
+
+
+def _choose_tool_parser(
+    wanted: str, template: ChatTemplate | None, vocabulary: Vocabulary
+) -> tuple[str | None, str | None]:
+    """The parser's name, and a warning. One that the user named is kept, since a prompt can teach any format."""
+    if wanted == "none" or not template:
+        return None, None
+    readers = parsers_that_read(template, vocabulary)
+    if wanted != "auto":
+        doubt = f"`tool_parser` is {wanted}, which cannot read back a call as this model's chat template writes it"
+        return wanted, None if wanted in readers else doubt + "".join(f"; {name} can" for name in readers)
+    if readers:
+        return readers[0], None
+    return None, (
+        "no parser for tool calls: this model's chat template writes none that a parser reads back, so calls come "
+        "back as text; `tool_parser` names a parser to use all the same"
+    )
 
 
 def _find_template(tokenizer: Any, config: InferenceConfig) -> ChatTemplate | None:

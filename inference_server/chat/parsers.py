@@ -4,11 +4,15 @@ A whole reply is a stream of one piece, and the result never depends on where th
 """
 
 import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, ClassVar
 
 from pydantic_core import from_json
 
+from inference_server.chat.arguments import read_argument
 from inference_server.chat.reply_text import start_of_partial
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -30,8 +34,22 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-class ToolParser(Protocol):
-    def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]: ...
+class ToolParser(ABC):
+    markers: ClassVar[tuple[str, ...]] = ()  # special tokens that it has to see
+    closer: ClassVar[str | None] = None  # the text that ends a call, where there is one
+    several_calls: ClassVar[bool] = True
+
+    def __init__(self, tools: Sequence[dict[str, Any]] = ()) -> None:
+        self._tools = tools
+        self._held = ""
+
+    @abstractmethod
+    def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
+        """Returns more content and more calls."""
+
+    @staticmethod
+    def call_id(digest: str) -> str:
+        return f"call_{digest[:24]}"
 
 
 class ThinkParser:
@@ -71,39 +89,100 @@ class ThinkParser:
         return text
 
 
-class HermesToolParser:
-    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, any number of times, as Hermes and Qwen write."""
+class _BlockToolParser(ToolParser):
+    """Any number of blocks of calls, each after a marker, with text around them."""
 
-    def __init__(self) -> None:
-        self._held = ""
-        self._after_call = False
+    opener: ClassVar[str] = CALL_OPEN
+    closer: ClassVar[str | None] = CALL_CLOSE
+    _after_call = False
+
+    @abstractmethod
+    def _read_block(self, text: str, last: bool) -> tuple[list[ToolCall], int] | None:
+        """The calls that start `text`, none if they are malformed, and their length. None while that is open."""
 
     def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         text, content, calls = self._held + text, "", []
         while True:
-            before, opened, rest = text.partition(CALL_OPEN)
-            body, closed, rest = rest.partition(CALL_CLOSE)
-            if not closed:
+            before, opened, rest = text.partition(self.opener)
+            block = self._read_block(rest, last) if opened else None
+            if not opened or not (block or last):
                 break
-            call = _read_call(body)
-            self._after_call = call is not None
-            content += before.rstrip() if call else before + opened + body + closed
-            calls += [call] if call else []
-            text = rest
+            found, length = block or ([], 0)
+            self._after_call = bool(found)
+            if found:
+                content, text = content + before.rstrip(), rest[length:]
+                calls += found
+            else:
+                body, closed, text = rest.partition(self.closer) if self.closer else ("", "", rest)
+                content += before + opened + body + closed
         if last:
             return content + ("" if self._after_call and text.isspace() else text), calls
-        ready = before.rstrip() if opened else _hold_back(text, CALL_OPEN)[0]
+        ready = before.rstrip() if opened else _hold_back(text, self.opener)[0]
         self._held = text[len(ready) :]
         self._after_call &= not ready
         return content + ready, calls
 
 
-class Llama3ToolParser:
+class HermesToolParser(_BlockToolParser):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as Hermes and Qwen write."""
+
+    # A closing tag inside a JSON string closes nothing.
+    _BLOCK = re.compile(rf'((?:[^"<]++|"(?:[^"\\\n]++|\\.)*+"|(?!{CALL_CLOSE})<)*+){CALL_CLOSE}')
+
+    def _read_block(self, text: str, last: bool) -> tuple[list[ToolCall], int] | None:
+        if CALL_CLOSE not in text or not (block := self._BLOCK.match(text)):
+            return None
+        call = _read_call(block[1])
+        return [call] if call else [], block.end()
+
+
+class Qwen3CoderToolParser(_BlockToolParser):
+    """`<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, a tag on each line."""
+
+    # Values are not escaped, so a closing tag counts only where the next tag follows it.
+    _BLOCK = re.compile(
+        rf"\s*<function=([^>\n]+)>\s*+(<parameter=[^>\n]*>.*?</parameter>)?\s*</function>\s*{CALL_CLOSE}", re.DOTALL
+    )
+    _PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>\s*(?=<parameter=[^>\n]*>|\Z)", re.DOTALL)
+
+    def _read_block(self, text: str, last: bool) -> tuple[list[ToolCall], int] | None:
+        if CALL_CLOSE not in text or not (block := self._BLOCK.match(text)):
+            return None
+        name, written = block[1], self._PARAMETER.findall(block[2] or "")
+        schemas = (tool["function"].get("parameters") for tool in self._tools if tool["function"]["name"] == name)
+        schema = next(schemas, None)
+        arguments = {key: read_argument(value, key, schema) for key, value in written}
+        return [ToolCall(name, json.dumps(arguments, ensure_ascii=False))], block.end()
+
+
+class MistralToolParser(_BlockToolParser):
+    """`[TOOL_CALLS]NAME[ARGS]{...}`, or the older `[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]`."""
+
+    opener, closer = "[TOOL_CALLS]", None
+    markers = (opener, "[CALL_ID]", "[ARGS]")
+    _HEAD = re.compile(r"\s*(?:([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*)?")
+
+    @staticmethod
+    def call_id(digest: str) -> str:
+        return digest[:9]  # some of Mistral's templates refuse any other length
+
+    def _read_block(self, text: str, last: bool) -> tuple[list[ToolCall], int] | None:
+        if not last or not (head := self._HEAD.match(text)):
+            return None
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, head.end())
+            written = [{"name": head[1], "arguments": value}] if head[1] else value
+            calls = [_read_call(json.dumps(call)) for call in written] if isinstance(written, list) else []
+        except (ValueError, RecursionError):
+            return [], 0
+        return [call for call in calls if call] if all(calls) else [], end
+
+
+class Llama3ToolParser(ToolParser):
     """A reply that is nothing but `{"name": ..., "parameters": {...}}`."""
 
-    def __init__(self) -> None:
-        self._held = ""
-        self._plain_text = False
+    several_calls = False
+    _plain_text = False
 
     def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         text, self._held = self._held + text, ""
@@ -119,7 +198,12 @@ class Llama3ToolParser:
         return ("", [call]) if call else (text, [])
 
 
-TOOL_PARSERS: dict[str, type[ToolParser]] = {"hermes": HermesToolParser, "llama3": Llama3ToolParser}
+TOOL_PARSERS: dict[str, type[ToolParser]] = {
+    "hermes": HermesToolParser,
+    "llama3": Llama3ToolParser,
+    "qwen3_coder": Qwen3CoderToolParser,
+    "mistral": MistralToolParser,
+}
 
 
 class ReplyParser:

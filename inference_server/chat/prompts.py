@@ -81,7 +81,8 @@ class PromptBuilder:
         completed_by_last_token = [[stop] for stop in self._stop_strings if stop in whole and stop not in but_last]
         for stop in [[], *completed_by_last_token]:
             text = ReplyText(self._vocabulary, stop, starts_text=True).push(sampled, last=True)
-            reply = self._format.reply_parser(prompt, with_tools=bool(message.tool_calls)).push(text, last=True)
+            parser = self._format.reply_parser(prompt, bool(message.tool_calls), options.tools or ())
+            reply = parser.push(text, last=True)
             if _says(message, reply) or _says(message, Reply(content=text)):
                 return _SampledTurn(prompt + sampled, ended, _THINK_SCAFFOLD.sub("", history), text, reply)
         return None

@@ -1,12 +1,13 @@
 """Loads a model's tokenizer, and knows the bytes that each of its ids stands for."""
 
+import copy
 import importlib
 import json
 import re
 import runpy
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from inference_server.token_ids import as_token_ids
 
@@ -27,7 +28,10 @@ def load_tokenizer(model_folder: Path, name: str | None = None, trust_remote_cod
         return getattr(factory, "from_pretrained", factory)(str(model_folder))
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name or model_folder, trust_remote_code=trust_remote_code)
+    # With mistral-common installed, transformers would take its tokenizer, which knows no Jinja template.
+    return AutoTokenizer.from_pretrained(
+        name or model_folder, trust_remote_code=trust_remote_code, mistral_format=False
+    )
 
 
 def declared_end_ids(model_folder: Path, tokenizer: Any) -> set[int]:
@@ -52,6 +56,12 @@ class Vocabulary:
         # SentencePiece starts a text with a space that its decoder takes off again.
         self.pads_first_word = self.decode(self.encode("a")) == " a"
         self._check_against_tokenizer()
+
+    def showing(self, markers: Iterable[str]) -> Self:
+        """A copy under which these special tokens are part of a reply's text."""
+        shown, spellings = copy.copy(self), {marker.encode() for marker in markers}
+        shown.hidden_ids = self.end_ids | {token for token in self.hidden_ids if self.bytes_of(token) not in spellings}
+        return shown
 
     def bytes_of(self, token: int) -> bytes:
         return self.token_bytes[token] if token < len(self.token_bytes) else b""

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import ClassVar
 
 from inference_server.chat.format import ChatFormat
-from inference_server.chat.parsers import CALL_CLOSE, ToolCall
+from inference_server.chat.parsers import TOOL_PARSERS, ToolCall, ToolParser
 from inference_server.chat.prompts import PromptBuilder
 from inference_server.chat.reply_text import ReplyText
 from inference_server.chat.template import ChatTemplate, TemplateOptions
@@ -27,6 +27,7 @@ class ChatCompletions:
     def __init__(self, chat_format: ChatFormat) -> None:
         self._format = chat_format
         self._builder = chat_format.template and PromptBuilder(chat_format, chat_format.template)
+        self._tool_parser = _tool_parser(chat_format)
         self._logged: set[str] = set()
 
     def prepare(self, body: bytes, max_context: int) -> Job:
@@ -36,8 +37,8 @@ class ChatCompletions:
             raise ApiError(400, "no_chat_template", _NO_TEMPLATE, "messages")
         limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         params = request.sampling_params(limit, request.top_logprobs)
-        if _may_call(request) and not request.parallel_tool_calls and self._format.tool_parser == "hermes":
-            params = replace(params, stop=(*params.stop, CALL_CLOSE))
+        if _may_call(request) and not request.parallel_tool_calls and self._tool_parser.closer:
+            params = replace(params, stop=(*params.stop, self._tool_parser.closer))
         options = TemplateOptions(request.tools or None, _switches(request, template), bool(request.add_BOS))
         characters = sum(len(message.content) for message in request.messages)
         refuse_hopeless_text(characters, self._format.vocabulary, max_context)
@@ -48,15 +49,21 @@ class ChatCompletions:
 
     def _warnings(self, request: ChatRequest, template: ChatTemplate) -> list[str]:
         """These are no errors, since an agent may describe its tools in a message and read the calls itself."""
-        warnings = []
+        warnings, parser = [], self._tool_parser
         if request.tools and not template.reads("tools"):
             warnings.append("this model's chat template never reads `tools`, so the model does not see them")
         if _may_call(request) and not self._format.tool_parser:
             warnings.append("no parser for `tools` suits this model, so calls come back as text; see `tool_parser`")
+        elif _may_call(request) and not request.parallel_tool_calls and parser.several_calls and not parser.closer:
+            warnings.append("`parallel_tool_calls: false` is not enforced, since no text ends this model's calls")
         for warning in set(warnings) - self._logged:
             self._logged.add(warning)
             _log.warning(warning)
         return warnings
+
+
+def _tool_parser(chat_format: ChatFormat) -> type[ToolParser]:
+    return TOOL_PARSERS[chat_format.tool_parser] if chat_format.tool_parser else ToolParser
 
 
 def _may_call(request: ChatRequest) -> bool:
@@ -86,7 +93,8 @@ class _ChatChoice(Choice):
         self._with_log_probs = request.logprobs
         self._with_ids = request.return_tokenized_data or bool(request.prevent_retokenization)
         self._text = ReplyText(self.vocabulary, request.stop, starts_text=True)
-        self._parser = chat_format.reply_parser(prompt, _may_call(request))
+        self._parser = chat_format.reply_parser(prompt, _may_call(request), request.tools)
+        self._call_id = _tool_parser(chat_format).call_id
         self._calls = 0
 
     def whole(self, generation: Generation) -> Json:
@@ -112,7 +120,7 @@ class _ChatChoice(Choice):
         digest = hashlib.sha256(repr((self.prompt, choice_index, self._calls, call)).encode()).hexdigest()
         function = {"name": call.name, "arguments": call.arguments}
         self._calls += 1
-        return {"index": self._calls - 1, "id": f"call_{digest[:24]}", "type": "function", "function": function}
+        return {"index": self._calls - 1, "id": self._call_id(digest), "type": "function", "function": function}
 
     def _outcome(self, piece: Generation) -> Json:
         reason = "tool_calls" if self._calls and piece.finish_reason == "stop" else piece.finish_reason

@@ -47,7 +47,12 @@ def main(launch: Launch) -> None:
     hypercorn.asyncio.run.TCPServer = _Connection  # type: ignore[misc]
     if not launch.config.tokenizer and not launch.config.trust_remote_code:
         _hide_torch()
-    asyncio.run(_serve(launch, ChatFormat.load(launch.model_folder, launch.config)))
+    chat_format = ChatFormat.load(launch.model_folder, launch.config)
+    # Most runs of a model that knows no tools use none. The first request that has some is warned about.
+    knows_tools = chat_format.template and chat_format.template.reads("tools")
+    if chat_format.tool_warning and (knows_tools or not launch.in_training):
+        logging.warning(chat_format.tool_warning)
+    asyncio.run(_serve(launch, chat_format))
 
 
 async def _serve(launch: Launch, chat_format: ChatFormat) -> None:

@@ -87,7 +87,11 @@ FRAGMENTS = [
     "<|python_tag|>",
     CALL,
     CALL[11:-12],
-    *"<{ \na",
+    "<tool_call><function=f><parameter=a>",
+    "</parameter></function></tool_call>",
+    "[TOOL_CALLS]",
+    "[TOOL_CALLS]f[ARGS]{}",
+    *'<{ \na"',
     "</t",
 ]
 

@@ -1,6 +1,8 @@
 import contextlib
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy
 import pytest
@@ -31,6 +33,20 @@ class Wrapped:
     def apply_chat_template(self, messages, tokenize, **options):
         out = self._inner.apply_chat_template(messages, tokenize=tokenize, **options)
         return torch.tensor([[7, *out["input_ids"]]]) if tokenize else out
+"""
+HOLLOW_PACKAGE = """
+import importlib.machinery, sys, unittest.mock
+
+class Submodules:
+    def find_spec(name, *_):
+        if name.startswith(f"{__name__}."):
+            return importlib.machinery.ModuleSpec(name, Submodules, is_package=True)
+
+    create_module = lambda spec: unittest.mock.MagicMock()
+    exec_module = lambda module: None
+
+__path__ = []
+sys.meta_path.insert(0, Submodules)
 """
 
 
@@ -158,3 +174,19 @@ def test_the_self_test_stops_a_server_that_could_not_chat(folder):
         serve(folder, scripted=True),
     ):
         pass
+
+
+def test_an_installed_mistral_common_does_not_replace_the_tokenizer(tiny_model, tmp_path):
+    """transformers goes by the package's presence and the model's tekken.json, so hollow ones will do."""
+    folder = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
+    (folder / "tekken.json").write_text("{}")
+    (tmp_path / "mistral_common.py").write_text(HOLLOW_PACKAGE)
+    (metadata := tmp_path / "mistral_common-1.99.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: mistral_common\nVersion: 1.99\n")
+    program = (
+        "import pathlib, sys; sys.modules['torch'] = None\n"
+        "from inference_server.chat.format import ChatFormat, InferenceConfig\n"
+        "print(ChatFormat.load(pathlib.Path('model'), InferenceConfig()).vocabulary.encode('Hi'))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == str(transformers.AutoTokenizer.from_pretrained(folder).encode("Hi")), done.stderr

@@ -1,0 +1,241 @@
+"""Parsing undoes rendering, under every chat template that trl ships."""
+
+import functools
+import json
+import re
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from inference_server import Generation
+from inference_server.chat.format import ChatFormat
+from inference_server.config import InferenceConfig
+from inference_server.http.chat_completions import ChatCompletions
+from tests.support.serving import HELLO, TOOLS, real_template, serve
+from tests.support.tiny_models import byte_tokenizer
+
+ALL = sorted(path.stem for path in real_template("qwen3").parent.glob("*.jinja"))
+# By the start of a template's name; the first that fits counts.
+PARSERS = {
+    r"qwen3_(coder|\d)|nemotron_3": "qwen3_coder",
+    r"qwen2_5(?!_vl)|qwen3": "hermes",
+    r"llama3_(1(?!_v2)|2)": "llama3",
+    r"mistral_(large|medium)": "mistral",
+}
+# The older of Mistral's two forms, of which trl has no template.
+MISTRAL_LISTS = """
+{%- for m in messages %}
+  {%- if m.role == 'user' %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS][INST]{{ m.content }}[/INST]
+  {%- elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]
+  {%- elif not m.tool_calls %}{{ m.content + eos_token }}
+  {%- else %}[TOOL_CALLS] [{% for call in m.tool_calls %}
+    {%- if call.id | length != 9 %}{{ raise_exception('an id has 9 characters') }}{% endif %}
+    {{- dict(call.function, id=call.id) | tojson }}{{ '' if loop.last else ', ' }}{% endfor %}]{{ eos_token }}
+  {%- endif %}
+{%- endfor %}"""
+MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+AWKWARD = [*MARKERS, "</parameter>", "</function>", "</think>", "None", "true", "12", "[1]", *"\n\r \"'\\{}é🙂"]
+strings = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=4).map("".join)
+strings = strings.filter(lambda text: not re.search(r"</parameter>\s*</function>\s*</tool_call>", text))
+scalars = strings | st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(strings, inner), max_leaves=4)
+arguments = st.dictionaries(st.text("abc_- .é", min_size=1, max_size=4), values, max_size=4)
+
+
+def expected_parser(name):
+    return next((parser for start, parser in PARSERS.items() if re.match(start, name)), None)
+
+
+def tool(name, properties, **rest):
+    parameters = {"type": "object", "properties": properties, **rest}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+class Model:
+    """The chat endpoint without an engine."""
+
+    def __init__(self, folder, tokenizer, source, **settings):
+        self.tokenizer, self.source = tokenizer, source
+        (template := folder / "template.jinja").write_text(source)
+        config = InferenceConfig(chat_template=template, **settings)
+        self.format = ChatFormat.load(folder, config)
+        self.endpoint = ChatCompletions(self.format)
+
+    def job(self, tools, messages=HELLO, **fields):
+        body = {"messages": messages, "tools": tools, "return_tokenized_data": True, **fields}
+        return self.endpoint.prepare(json.dumps(body).encode(), max_context=1 << 16)
+
+    def rendered(self, calls, tools):
+        """What transformers writes for a turn of these calls, as the model would have to say it."""
+        made = [{"id": "abcdefghi", "function": {"name": name, "arguments": given}} for name, given in calls]
+        chat = [*HELLO, {"role": "assistant", "content": "", "tool_calls": made}]
+        options = {"tools": tools, "chat_template": self.source, "tokenize": False}
+        prompt = self.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, **options)
+        whole = self.tokenizer.apply_chat_template(chat, **options)
+        history = re.sub(r"<think>\s*(</think>\s*)?\Z", "", prompt)
+        assert whole.startswith(history)
+        reply = re.split(r"<\|im_end\|>|<\|eot_id\|>", whole[len(history) :])[0]
+        if prompt.rstrip().endswith("</think>"):
+            return reply.partition("</think>")[2]
+        return reply.removeprefix("<think>") if prompt != history else reply
+
+    def whole(self, text, tools):
+        generation, choice = Generation(token_ids=self.ids(text), finish_reason="stop"), self.job(tools).choices[0]
+        choice.record(generation)
+        return choice.whole(generation)["message"]
+
+    def streamed(self, text, tools, size):
+        ids, choice = self.ids(text), self.job(tools).choices[0]
+        pieces = [Generation(token_ids=ids[start : start + size]) for start in range(0, len(ids), size)]
+        pieces[-1].finish_reason = "stop"
+        deltas = [choice.chunk(piece)["delta"] for piece in pieces]
+        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+        return {"content": "".join(delta.get("content", "") for delta in deltas), "tool_calls": calls}
+
+    def ids(self, text):
+        return [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.eos_token_id]
+
+
+def calls_in(message):
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def saved_tokenizer(*special):
+        folder, tokenizer = tmp_path_factory.mktemp("tokenizer"), byte_tokenizer()
+        tokenizer.add_tokens(["<|eot_id|>", *special], special_tokens=True)
+        tokenizer.save_pretrained(folder)
+        return folder, tokenizer
+
+    @functools.cache
+    def load(name, **settings):
+        source = name if "{%" in name else real_template(name).read_text()
+        return Model(*saved_tokenizer(*(marker for marker in MARKERS if marker in source)), source, **settings)
+
+    return load
+
+
+def assert_parsing_undoes_rendering(model, most_calls):
+    @seed(0)
+    @settings(max_examples=12, deadline=None, database=None)
+    @given(st.lists(arguments, min_size=1, max_size=most_calls), st.integers(1, 9))
+    def check(all_arguments, piece_size):
+        calls = [(f"tool_{number}", given) for number, given in enumerate(all_arguments)]
+        tools = [
+            tool(name, {key: {"type": TYPES.get(type(value), "null")} for key, value in given.items()})
+            for name, given in calls
+        ]
+        text = model.rendered(calls, tools)
+        for message in (model.whole(text, tools), model.streamed(text, tools, piece_size)):
+            assert calls_in(message) == [(name, json.dumps(given, ensure_ascii=False)) for name, given in calls]
+            assert not message["content"]
+
+    check()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_templates_calls_are_read_back_or_there_is_no_parser_and_a_warning(model, name):
+    loaded = model(name)
+    if parser := loaded.format.tool_parser:
+        assert_parsing_undoes_rendering(loaded, most_calls=1 if parser == "llama3" else 2)
+        assert not loaded.format.tool_warning
+    else:
+        assert "no parser" in loaded.format.tool_warning
+    assert expected_parser(name) in (parser, None)
+
+
+def test_mistrals_lists_of_calls_are_read_back(model):
+    assert_parsing_undoes_rendering(model(MISTRAL_LISTS), most_calls=2)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
+def test_a_string_may_hold_the_formats_own_tags(model, name):
+    loaded, tools = model(name), [tool("write", {"text": {"type": "string"}})]
+    text = loaded.rendered([("write", {"text": "".join(AWKWARD)})], tools)
+    for message in (loaded.whole(text, tools), loaded.streamed(text, tools, 1)):
+        assert [json.loads(given) for _, given in calls_in(message)] == [{"text": "".join(AWKWARD)}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "array"}, "['\\ud800']", "['\\ud800']"),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "object"}, "{'a': (1, None)}", {"a": [1, None]}),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "12", 12),
+        ({"$ref": "#/$defs/Code"}, "404", "404"),
+        ({"$ref": "#/$defs/Loop"}, "404", 404),
+        ({}, "True", True),
+        ({}, '"quoted"', '"quoted"'),
+        ({}, "1,2", "1,2"),
+        ({}, "0x1F", "0x1F"),
+    ],
+    ids=lambda part: str(part)[:30],
+)
+def test_the_schema_says_what_bare_text_stands_for(model, schema, written, value):
+    definitions = {"Code": {"enum": ["404", "500"]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    message = model("qwen3_coder").whole(text, [tool("f", {"x": schema}, **{"$defs": definitions})])
+    assert calls_in(message) == [("f", json.dumps({"x": value}))]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
+        ("qwen3_coder", "<tool_call>\n<function=add>\nstray\n</function>\n</tool_call> More."),
+        ("qwen3_coder", "So: <tool_call>\n<function=add>\n<parameter=a>\n1"),
+        ("mistral_medium_3_5", '[TOOL_CALLS]add[ARGS]{"a": NaN}'),
+        ("mistral_medium_3_5", '[TOOL_CALLS][{"name": "add", "arguments": {}}, 5]'),
+        ("mistral_medium_3_5", '[TOOL_CALLS]add[ARGS]{"a": 1'),
+    ],
+)
+def test_a_malformed_call_stays_text(model, name, text):
+    for message in (model(name).whole(text, TOOLS), model(name).streamed(text, TOOLS, 1)):
+        assert (message["content"], calls_in(message)) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", "<tool_call><function=add><parameter=text>1</parameter></function></tool_call>"),
+        (MISTRAL_LISTS, '[TOOL_CALLS][{"name":"add","arguments":{"text":"1"}}]'),
+    ],
+    ids=["qwen3_coder", "mistral"],
+)
+def test_the_turn_after_a_call_continues_from_its_ids(model, name, text):
+    loaded, tools = model(name), [tool("add", {"text": {"type": "string"}})]
+    reply = loaded.whole(text, tools)
+    assert calls_in(reply) == [("add", '{"text": "1"}')]
+    result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "2"}
+    sampled = reply["prompt_token_ids"] + reply["generation_token_ids"]
+    assert loaded.job(tools, [*HELLO, reply, result]).prompts[0][: len(sampled)] == sampled
+
+
+def test_parallel_calls_are_turned_off_or_the_reply_says_that_they_are_not(model):
+    assert model("qwen3_coder").job(TOOLS, parallel_tool_calls=False).params.stop == ("</tool_call>",)
+    assert not model("llama3_1").job(TOOLS, parallel_tool_calls=False).warnings
+    assert "not enforced" in model(MISTRAL_LISTS).job(TOOLS, parallel_tool_calls=False).warnings[0]
+
+
+def test_a_named_parser_is_kept_with_a_warning_if_the_template_disagrees(model):
+    named = model("qwen3_coder", tool_parser="hermes").format
+    assert named.tool_parser == "hermes" and "qwen3_coder can" in named.tool_warning
+
+
+def test_the_server_says_at_start_that_it_has_no_parser(model_folder, capfd):
+    with serve(model_folder, scripted=True, chat_template=real_template("glm4moe")):
+        pass
+    assert "no parser for tool calls" in capfd.readouterr().err
