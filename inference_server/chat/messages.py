@@ -83,7 +83,7 @@ class Message(ClientObject):
     ignored = frozenset(
         {"refusal", "annotations", "parsed", "provider_specific_fields", "raw_text", "weight_versions"}
         | {"generation_log_probs", "generation_kept_ids", "prompt_log_probs", "expert_routing"}
-        | {"generated_text", "generated_length"}
+        | {"generated_text", "generated_length", "sampled_text", "stop_reason"}
     )
     # lm-eval gives each message a type, and so do clients of OpenAI's Responses API.
     unsupported: ClassVar = {"audio": (), "function_call": (), "type": ("text", "message")}

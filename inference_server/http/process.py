@@ -14,6 +14,7 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from inference_server.chat.format import ChatFormat
 from inference_server.http.app import Server
 from inference_server.launch import Launch
+from inference_server.terminal import log_to_terminal
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.client import InferenceClient
 from inference_server.transport.coordinator import Coordinator
@@ -40,7 +41,7 @@ class _Connection(TCPServer):
 
 
 def main(launch: Launch) -> None:
-    logging.basicConfig(format="server: %(message)s")
+    log_to_terminal("server")
     # asyncio would print this for each queued chunk of a stream whose client has just left.
     logging.getLogger("asyncio").addFilter(lambda record: record.msg != "socket.send() raised exception.")
     _allow_many_connections()

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from inference_server.chat.reply_text import ReplyText
 from inference_server.chat.tokenizer import Vocabulary
 from inference_server.generation import ContextLengthExceeded, Generation, InvalidRequest, SamplingParams
 from inference_server.http.requests import GenerationRequest
@@ -42,6 +43,17 @@ class Choice(ABC):
         self.generation.extend(piece)
         self.generation.cached_tokens += piece.cached_tokens
         self.generation.prompt_log_probs += piece.prompt_log_probs
+
+    def left_out(self, written: Json) -> Json:
+        """What stop strings and parsers took from a whole reply. Rewards read it."""
+        ids, fields = self.generation.token_ids, {}
+        sampled = ReplyText(self.vocabulary, starts_text=True).push(ids, last=True)
+        if sampled != (written["message"]["content"] if "message" in written else written["text"]):
+            fields["sampled_text"] = sampled
+        spelled = self.vocabulary.decode(ids) if self._request.stop else ""
+        if found := [stop for stop in self._request.stop if stop in spelled]:
+            fields["stop_reason"] = min(found, key=spelled.index)
+        return fields
 
     def token_fields(self, with_ids: bool) -> Json:
         """The fields beyond OpenAI's API, which are the record for training."""
@@ -96,7 +108,8 @@ class Job:
             async for generation in generations:
                 choice = self.choices[generation.index]
                 choice.record(generation)
-                written[generation.index] = {"index": generation.index, **choice.whole(generation)}
+                whole = choice.whole(generation)
+                written[generation.index] = {"index": generation.index, **whole, **choice.left_out(whole)}
         choices = [written[index] for index in sorted(written)]
         return {**self._envelope(self.choices[0].whole_object, model), "choices": choices, "usage": self._usage()}
 
