@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
@@ -12,7 +12,8 @@ from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
 from rollout.episodes.player import Assignment, Services
 from rollout.grading.pool import WorkerPool
-from rollout.schedule import derive_seed, interleave
+from rollout.open_files import default_max_episodes
+from rollout.schedule import TrainerState, derive_seed, interleave
 from rollout.shortening import both_ends
 from rollout.task_set import TaskSet
 from rollout.trajectory import Group, Row
@@ -24,16 +25,26 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")  # in an object's repr, it would 
 
 class Collector:
     def __init__(
-        self, environments: Sequence[EnvironmentConfig], rollout: RolloutConfig, evaluation: EvalConfig, seed: int
+        self,
+        environments: Sequence[EnvironmentConfig],
+        rollout: RolloutConfig,
+        evaluation: EvalConfig,
+        seed: int,
+        steps: int = 1,
+        resumed: Mapping[str, str] | None = None,
     ) -> None:
-        """Loads and checks all data and user code. A fault is a ValueError with its file, line and cause."""
+        """Loads and checks all data and user code. A fault is a ValueError with its file, line and cause.
+
+        `steps` is the run's length, for rewards that read it. `resumed` is what `fingerprints` gave before a resume.
+        """
         names = [environment.name for environment in environments]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two environments are named {repeated[0]!r}: give each a `name` of its own")
         if not any(environment.weight for environment in environments):
             raise ValueError("at least one environment needs a `weight` above 0")
-        self._rollout, self._evaluation, self._seed = rollout, evaluation, seed
-        self._task_sets = [TaskSet(environment, rollout) for environment in environments]
+        self._rollout, self._evaluation, self._seed, self._steps = rollout, evaluation, seed, steps
+        self._task_sets = [TaskSet(environment, rollout, resumed) for environment in environments]
+        _report_overlap(self._task_sets)
         self._services: Services | None = None
 
     @asynccontextmanager
@@ -46,23 +57,28 @@ class Collector:
             workers = await stack.enter_async_context(WorkerPool(self._rollout.grader_workers))
             gateway = None
             if any(tasks.config.agent for tasks in self._task_sets):
-                from rollout.episodes.gateway import Gateway  # Quart is slow to import
+                from rollout.episodes.gateway import Gateway  # only agents need it
 
                 gateway = await stack.enter_async_context(Gateway(model))
-            self._services = Services(endpoint, workers, await stack.enter_async_context(UserLoop()), gateway)
+            slots = asyncio.Semaphore(self._rollout.max_episodes or default_max_episodes())
+            self._services = Services(endpoint, workers, await stack.enter_async_context(UserLoop()), gateway, slots)
             try:
                 yield self
             finally:
                 self._services = None
 
-    async def group(self, index: int) -> Group:
-        """The task and the seeds follow from the run's seed and `index`. A prompt that is too long gets no episodes."""
+    async def group(self, index: int, step: int | None = None) -> Group:
+        """The task and the seeds follow from the run's seed and `index`. A prompt that is too long gets no episodes.
+
+        `step` is the one that will train on it, where that does not follow from `index`.
+        """
         chosen, position = interleave(index, [tasks.config.weight for tasks in self._task_sets])
         tasks, config = self._task_sets[chosen], self._rollout
         task_id, row = tasks.training_task(position, self._seed)
         seed = derive_seed(self._seed, "train", index)
         sampling = Sampling(seed, config.max_tokens, config.temperature, config.top_k, config.top_p)
-        return await self._play(index, tasks, task_id, Assignment(row, config.group_size, sampling), training=True)
+        state = self._trainer_state(tasks, step - 1 if step else index // config.prompts_per_step)
+        return await self._play(index, tasks, task_id, Assignment(row, config.group_size, sampling, True, state))
 
     async def evaluate(self, or_training_tasks: bool = False) -> list[Group]:
         """A group for each held-out task. `or_training_tasks` samples those of environments that hold none out."""
@@ -72,10 +88,9 @@ class Collector:
         async def play(index: int, tasks: TaskSet, task_id: str, row: Row) -> Group:
             seed = derive_seed(self._seed, "eval", tasks.config.name, task_id)
             sampling = Sampling(seed, config.max_tokens or self._rollout.max_tokens, config.temperature)
+            assignment = Assignment(row, config.samples, sampling, False, self._trainer_state(tasks, 0))
             async with slots:
-                return await self._play(
-                    index, tasks, task_id, Assignment(row, config.samples, sampling), training=False
-                )
+                return await self._play(index, tasks, task_id, assignment)
 
         planned = [
             (tasks, *task)
@@ -99,7 +114,13 @@ class Collector:
                 tasks.health.counts[counter] = 0
         return metrics
 
-    async def _play(self, index: int, tasks: TaskSet, task_id: str, assignment: Assignment, training: bool) -> Group:
+    def _trainer_state(self, tasks: TaskSet, steps_done: int) -> TrainerState:
+        share = tasks.config.weight / sum(it.config.weight for it in self._task_sets)
+        return TrainerState(
+            steps_done, self._steps, share * self._rollout.prompts_per_step / (tasks.training_size or 1)
+        )
+
+    async def _play(self, index: int, tasks: TaskSet, task_id: str, assignment: Assignment) -> Group:
         if self._services is None:
             raise RuntimeError("use the collector inside `async with collector.connect(url)`")
         try:
@@ -107,8 +128,23 @@ class Collector:
         except ContextExceeded as error:
             tasks.health.record_too_long(task_id, str(error))
             return Group(index, tasks.config.name, task_id, [])
-        tasks.health.record_group(trajectories, training)
+        tasks.health.record_group(trajectories, assignment.training)
         return Group(index, tasks.config.name, task_id, trajectories, _in_short(assignment.row))
+
+
+def _report_overlap(task_sets: Sequence[TaskSet]) -> None:
+    """An evaluated task that any environment trains on makes the evaluation look better than the model is."""
+    evaluated = {tasks: tasks.evaluated_contents() for tasks in task_sets}
+    wanted = {content for contents in evaluated.values() for content in contents.values()}
+    for trainer in task_sets if wanted else ():
+        trained = wanted.intersection(trainer.trained_contents())
+        for tasks, contents in evaluated.items():
+            if both := [task_id for task_id, content in contents.items() if content in trained]:
+                tasks.health.warn_once(
+                    f"overlap with {trainer.config.name}",
+                    f"{len(both)} of its {len(contents)} `eval` tasks, such as {both[0]}, overlap with the `train` "
+                    f"tasks of {trainer.config.name}, so they are not held out",
+                )
 
 
 def _in_short(row: Row) -> dict[str, str]:

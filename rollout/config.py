@@ -29,7 +29,7 @@ _FILES = {"train", "eval", "holdout", "columns", "encoding"}
 _FAILURES = {"timeout_reward", "error_reward"}
 _GRADED = _FAILURES | {"reward", "rewards", "system_prompt", "chat", "prompt_template"}
 _LIMITS = _FAILURES | {"max_turns", "max_episode_tokens", "episode_seconds", "limit_reward"}
-_DATASET = _FILES | _GRADED | {"prompt_field", "answer_field"}
+_DATASET = _FILES | _GRADED | {"prompt_field", "answer_field", "tools_field"}
 _CLASS_KEYS = _FILES | _LIMITS | {"system_prompt", "options"}
 _KEYS_BY_TYPE = {
     "dataset": _DATASET,
@@ -131,11 +131,27 @@ class RewardConfig(_Section):
     conversational: bool | None = Field(
         None, description="Give a `completions` function messages, not text. By default when the prompt is messages."
     )
+    form: Literal["row", "trl", "verl"] | None = Field(
+        None, description="How it is called. By default as the names of its parameters suggest."
+    )
+    reasoning: bool | None = Field(
+        None, description="Leave the reasoning in its text. By default only in TRL's and verl's forms."
+    )
+    keep_stop: bool | None = Field(
+        None, description="Leave the stop string in its text. By default only in those forms and for `countdown`."
+    )
+    options: dict[str, Any] = Field({}, description="Further keywords for each call.")
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, data: Any) -> Any:
         return {"function": data} if isinstance(data, str) else data
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A resume compares `rewards` whole, and a checkpoint may be older than these keys."""
+        unused = [key for key in ("form", "reasoning", "keep_stop", "options") if getattr(self, key) in (None, {})]
+        return {key: value for key, value in serialize(self).items() if key not in unused}
 
     @property
     def label(self) -> str:
@@ -153,12 +169,15 @@ class EnvironmentConfig(_Section):
 
     train: DataSource | None = Field(None, description="A file, a folder or hf:NAME[:SUBSET][@SPLIT].")
     eval: DataSource | None = Field(None, description="Held-out tasks, given in the same way.")
-    holdout: int | None = Field(None, ge=1, description="Set this many training tasks aside for evaluation.")
+    holdout: int | None = Field(None, ge=1, description="Set this many different tasks aside for evaluation.")
     encoding: str | None = Field(None, description="Text encoding of the files, where it cannot be detected.")
     columns: tuple[str, ...] = Field((), description="More columns that must exist, spelled as your code reads them.")
     prompt_field: str = Field("question", description="The column with the prompt: text or chat messages.")
     prompt_template: str | None = Field(None, description="A prompt with {column} in it, in place of `prompt_field`.")
     answer_field: str = Field("answer", description="The column that built-in rewards compare with.")
+    tools_field: str | None = Field(
+        "tools", description="The column, if there is one, with the tools that a prompt offers; null offers none."
+    )
 
     system_prompt: str | None = Field(None, description="Put first, unless the prompt has a system message.")
     chat: bool = Field(True, description="false sends the prompt as raw text, for base models.")
@@ -172,7 +191,9 @@ class EnvironmentConfig(_Section):
 
     max_turns: int = Field(32, ge=1, description="Most calls of the model in one episode.")
     max_episode_tokens: int | None = Field(None, ge=1, description="Most generated tokens in one episode.")
-    episode_seconds: float = Field(1800.0, gt=0, description="An episode that takes longer ends unscored.")
+    episode_seconds: float = Field(
+        1800.0, gt=0, description="Time limit of one episode, not counting its wait for a slot."
+    )
     limit_reward: float | None = Field(
         0.0, description="Added when the turn, token or context limit ends an episode; null leaves it unscored."
     )

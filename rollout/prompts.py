@@ -1,17 +1,18 @@
 """From a row to the prompt of a single-turn task."""
 
-import ast
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from rollout.config import EnvironmentConfig
+from rollout.data.columns import cell, parse_cell
 from rollout.trajectory import Message, Row
 
 # Only {name} is a column, so the braces of LaTeX and JSON need no escaping. {{name}} stands for the text {name}.
-_PLACEHOLDER = re.compile(r"\{(\{(?:[^\W\d][\w -]*)?\})\}|(\\[a-zA-Z]+)?\{([^\W\d][\w -]*)\}")
+_NAME = r"[^\W\d][\w -]*(?:\.\w[\w -]*)*"
+_PLACEHOLDER = re.compile(rf"\{{(\{{(?:{_NAME})?\}})\}}|(\\[a-zA-Z]+)?\{{({_NAME})\}}")
+_OBJECTS_AS_TEXT = re.compile(r"\s*\[\s*\{")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left by programs that cut text inside an emoji
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -20,22 +21,48 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 class Prompter:
     def __init__(self, config: EnvironmentConfig) -> None:
         self._template, self._field, self._chat = config.prompt_template, config.prompt_field, config.chat
+        self._tools_field = config.tools_field if config.chat else None
+        self._tools_named = self._tools_field not in (None, EnvironmentConfig.model_fields["tools_field"].default)
         self.columns: tuple[str, ...] = (self._field,)
         if self._template is None:
             return
         used = [match for match in _PLACEHOLDER.finditer(self._template) if match[3]]
+        if any(match[3] == self._tools_field for match in used):  # the template shows them itself
+            self._tools_field = None
+        used = [match for match in used if "." not in match[3]] or used  # {os.path} may be mere text
         self.columns = tuple(match[3] for match in used)
         if not used:
             raise ValueError(f"{config.name}: `prompt_template` names no column; write one as {{question}}")
         if latex := next((match for match in used if match[2]), None):  # \boxed{answer} would give the answer away
             raise ValueError(f"{config.name}: `prompt_template` has {latex[0]}; double its braces if it is LaTeX")
 
+    def tools(self, row: Row) -> list[dict[str, Any]]:
+        """In OpenAI's form. A column that only happens to be named `tools` offers none."""
+        if not (field := self._tools_field):
+            return []
+        value = cell(row, field) if self._tools_named else row.get(field)
+        meant = isinstance(value, str) and bool(_OBJECTS_AS_TEXT.match(value))
+        if isinstance(value, str) and (meant or self._tools_named):
+            value = parse_cell(value)
+        meant |= isinstance(value, list) and any(isinstance(tool, dict) for tool in value)
+        if not value or not (meant or self._tools_named):
+            return []
+        if not isinstance(value, list) or not all(tools := [_as_tool(tool) for tool in value]):
+            raise ValueError(
+                f"{field!r} must be a list of tools, each with a `name`, not {value!r:.80}; "
+                "set `tools_field: null` if the model is not to see it"
+            )
+        _check_characters(tools, field)
+        return tools
+
     def prompt(self, row: Row) -> str | list[Message]:
         if self._template is not None:
-            return _PLACEHOLDER.sub(lambda match: match[1] or str(_filled(row, match[3])), self._template)
+            return _PLACEHOLDER.sub(lambda match: _substitute(match, row), self._template)
         value = _filled(row, self._field)
         if isinstance(value, str) and self._chat and _MESSAGES_AS_TEXT.match(value):
-            value = _parse_cell(value)
+            value = parse_cell(value)
+            if isinstance(value, str):
+                raise ValueError(f"the prompt starts like a list of messages and is not valid JSON: {value!r:.80}")
         if isinstance(value, (str, int, float)):
             return str(value)
         if not self._chat:
@@ -68,21 +95,41 @@ def _is_message(value: object) -> bool:
     return isinstance(value.get("content"), str | list) or bool(value.get("tool_calls"))
 
 
+def _substitute(match: re.Match[str], row: Row) -> str:
+    name = match[3] or match[1].strip("{}")
+    if "." in name and name not in row and name.partition(".")[0] not in row:
+        return match[0]
+    if match[2]:
+        raise ValueError(f"`prompt_template` has {match[0]}; double its braces if it is LaTeX")
+    return match[1] or str(_filled(row, name))
+
+
 def _filled(row: Row, column: str) -> Any:
-    if column not in row:
-        raise ValueError(f"there is no column {column!r}; columns found: {', '.join(row)}")
-    value = row[column]
+    value = cell(row, column)
     if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' blank
         raise ValueError(f"{column!r} is empty")
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
-        raise ValueError(f"{column!r} has {half[0]!a}, which is half of a character and cannot be tokenized")
+    _check_characters(value, column)
     return value
 
 
-def _parse_cell(text: str) -> Any:
-    """A CSV cell holds messages as JSON, or as Python's repr if pandas wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(text.strip())
-    raise ValueError(f"the prompt starts like a list of messages and is not valid JSON: {text!r:.80}")
+def _check_characters(value: object, column: str) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
+        raise ValueError(f"{column!r} has {half[0]!a}, which is half of a character and cannot be tokenized")
+
+
+def _as_tool(value: object) -> dict[str, Any]:
+    """Empty for what is no tool. Many data sets give the function alone."""
+    if not isinstance(tool := _without_nulls(value), dict):
+        return {}
+    function = tool["function"] if "function" in tool else {key: it for key, it in tool.items() if key != "type"}
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return {}
+    return tool if tool.get("type") == "function" and "function" in tool else {"type": "function", "function": function}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each tool the parameters of all the others, as None. A schema's own null is a `default`."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(it) for key, it in value.items() if it is not None or key == "default"}
+    return [_without_nulls(it) for it in value] if isinstance(value, list) else value

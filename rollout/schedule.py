@@ -4,9 +4,29 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 _FEISTEL_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """How far the run is, under the names of transformers' class, which TRL hands to rewards."""
+
+    global_step: int = 0  # steps done before the one that the group is for
+    max_steps: int = 1
+    epochs_per_step: float = 0.0  # passes over the environment's tasks
+    is_world_process_zero: bool = True
+    is_local_process_zero: bool = True
+
+    @property
+    def epoch(self) -> float:
+        return self.global_step * self.epochs_per_step
+
+    @property
+    def num_train_epochs(self) -> int:
+        return math.ceil(self.max_steps * self.epochs_per_step)
 
 
 def derive_seed(*parts: object) -> int:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import NormalDist, fmean, variance
 
 from rollout.trajectory import Group
@@ -23,6 +23,8 @@ class Summary:
     varied_share: float | None  # of tasks whose rewards differ: only those give a gradient
     reward_parts: dict[str, float]
     end_reasons: dict[str, int]
+    reward_metrics: dict[str, float] = field(default_factory=dict)
+    flat_parts: list[str] = field(default_factory=list)  # rewards that differ within no task
 
 
 def summarize(groups: Sequence[Group], pass_reward: float = 1.0) -> Summary:
@@ -33,7 +35,7 @@ def summarize(groups: Sequence[Group], pass_reward: float = 1.0) -> Summary:
     means, most = [fmean(rewards) for rewards in by_task], max(map(len, by_task), default=0)
     passes = [(len(rewards), sum(reward >= pass_reward - 1e-9 for reward in rewards)) for rewards in by_task]
     ks = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
-    names = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
+    parts = mean_by_name(episode.reward_parts for episode in episodes)
     return Summary(
         tasks=len(groups),
         too_long=sum(not group.trajectories for group in groups),
@@ -43,16 +45,29 @@ def summarize(groups: Sequence[Group], pass_reward: float = 1.0) -> Summary:
         interval_95=_interval(means) if len(means) > 1 else None,
         pass_at={k: fmean(pass_at_k(n, right, k) for n, right in passes if n >= k) for k in ks},
         varied_share=fmean(len(set(rewards)) > 1 for rewards in by_task) if most > 1 else None,
-        reward_parts={
-            name: fmean(it.reward_parts[name] for it in episodes if name in it.reward_parts) for name in names
-        },
+        reward_parts=parts,
         end_reasons=dict(Counter(episode.end_reason for episode in episodes).most_common()),
+        reward_metrics=mean_by_name(episode.reward_metrics for episode in episodes),
+        flat_parts=[name for name in parts if most > 1 and not any(_varies(group, name) for group in groups)],
     )
+
+
+def mean_by_name(records: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Each over the records that have it."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(found) / len(found) for name, found in values.items()}
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _varies(group: Group, part: str) -> bool:
+    return len({it.reward_parts[part] for it in group.trajectories if part in it.reward_parts}) > 1
 
 
 def _interval(means: Sequence[float]) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """One entry of `environments`, loaded and checked: its rows, and the player that plays them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from rollout.builtin import arithmetic, countdown
 from rollout.builtin.calculator import Calculator
@@ -22,7 +23,10 @@ _GENERATED_EVAL_TASKS = 64
 
 
 class TaskSet:
-    def __init__(self, config: EnvironmentConfig, rollout: RolloutConfig) -> None:
+    def __init__(
+        self, config: EnvironmentConfig, rollout: RolloutConfig, resumed: Mapping[str, str] | None = None
+    ) -> None:
+        """`resumed` has the fingerprints of the checkpoint that the run goes on from."""
         self.config = config
         self.health = Health(config.name, rollout)
         self.player = _player(config, rollout, self.health)
@@ -34,15 +38,23 @@ class TaskSet:
         self._trained: Sequence[int] = range(len(self._train))
         self._held_out: list[int] = []
         if config.holdout:
-            if config.holdout >= len(self._train):
-                raise ValueError(
-                    f"{config.name}: a `holdout` of {config.holdout} leaves none of {len(self._train)} rows"
-                )
-            self._held_out = [permute(position, len(self._train), 0) for position in range(config.holdout)]
-            excluded = set(self._held_out)
-            self._trained = [number for number in self._trained if number not in excluded]
+            self._hold_out(config.holdout, resumed)
         if config.weight and not self._train:
             raise ValueError(f"{config.name}: there are no tasks: give `train`, or define `tasks` in the class")
+
+    @property
+    def training_size(self) -> int:
+        return len(self._trained)
+
+    def trained_contents(self) -> Iterator[str]:
+        """Nothing for rows that are made on demand, which may be countless."""
+        listed = self.config.weight and isinstance(self._train, list | tuple)
+        return (self._content(self._train[number]) for number in (self._trained if listed else ()))
+
+    def evaluated_contents(self) -> dict[str, str]:
+        """By task id."""
+        listed = isinstance(self._train if self._held_out else self._eval, list | tuple)
+        return {task_id: self._content(row) for task_id, row in self.evaluation_tasks(None)} if listed else {}
 
     def training_task(self, position: int, seed: int) -> tuple[str, Row]:
         """Every pass visits each row once."""
@@ -66,21 +78,66 @@ class TaskSet:
         size = min(len(self._trained), limit or _GENERATED_EVAL_TASKS)
         return [self.training_task(position, seed) for position in range(size)]
 
+    def _content(self, row: Row) -> str:
+        """Only the user's code knows what an agent or an environment class shows of a row, so there all counts."""
+        if isinstance(self.player, SingleTurnPlayer):
+            return self.player.content(row)
+        return repr(sorted(row.items(), key=lambda item: str(item[0])) if isinstance(row, dict) else row)
+
+    def _hold_out(self, count: int, resumed: Mapping[str, str] | None) -> None:
+        """The first `count` different tasks of a fixed random order, and with them all their copies."""
+        size, name = len(self._train), self.config.name
+        if count >= size:
+            raise ValueError(f"{name}: a `holdout` of {count} leaves none of {size} rows")
+        self._held_out, self._trained = by_row = _split(size, count, lambda number: number)
+        if not isinstance(self._train, list | tuple):
+            return
+        held_out, trained = by_content = _split(size, count, lambda number: self._content(self._train[number]))
+        mark = f"the holdout of {name}"  # a run without it began with the split by row, and keeps that
+        if not trained:
+            self.health.warn_once(
+                "holdout",
+                f"a `holdout` of {count} would leave none of the {len(held_out)} different tasks to train on, so rows "
+                "are set aside whose copies are trained on: lower it",
+            )
+        elif by_content != by_row and (resumed is None or mark in resumed):
+            self._held_out, self._trained = by_content
+            self.fingerprints[mark] = "by content"
+
     def _rows(self, split: Split) -> Sequence[Row]:
         config, player = self.config, self.player
         if source := getattr(config, split):
             table = load_table(source, split, player.columns, player.check_row, config.encoding)
             self.fingerprints |= table.fingerprints
+            if isinstance(player, SingleTurnPlayer):
+                found = dict.fromkeys(name for row in table.rows for name in row)
+                player.table_columns |= found
+                if absent := tuple(name for name in player.sparse_columns if name not in found):
+                    # Reading again with these required has the loader refuse the file, with the line and a hint.
+                    strict = replace(player.columns, required=player.columns.required + absent)
+                    load_table(source, split, strict, encoding=config.encoding)
             return table.rows
         if config.type in _GENERATORS:
             rows = _GENERATORS[config.type](config, split)
             try:
-                player.columns.rename(list(rows[0]))
+                sparse = player.sparse_columns if isinstance(player, SingleTurnPlayer) else ()
+                replace(player.columns, required=player.columns.required + sparse).rename(list(rows[0]))
                 player.check_row(rows[0])
             except ValueError as error:
                 raise ValueError(f"{config.name}: {error}") from None
             return rows
         return player.tasks(split) if isinstance(player, SteppedPlayer) and not config.train else ()
+
+
+def _split(size: int, count: int, identity: Callable[[int], object]) -> tuple[list[int], list[int]]:
+    """The numbers of the held-out rows, and of the trained ones."""
+    held: dict[object, int] = {}
+    for position in range(size):
+        if len(held) == count:
+            break
+        number = permute(position, size, 0)
+        held.setdefault(identity(number), number)
+    return list(held.values()), [number for number in range(size) if identity(number) not in held]
 
 
 def _player(config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> Player:

@@ -6,6 +6,8 @@ from typing import Any
 Row = dict[str, Any]  # one task: a row of a data file, by column
 Message = dict[str, Any]  # one chat message in OpenAI's format
 
+_TOKEN_LIMITS = ("max_tokens", "token_limit", "context_limit")  # end reasons
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -34,6 +36,9 @@ class Trajectory:
     end_reason: str = "done"
     reward_parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None  # why the user's code gave no reward
+    # What the rewards logged, as "reward/key": numbers, which are averaged, and text, which is for people.
+    reward_metrics: dict[str, float] = field(default_factory=dict)
+    reward_extras: dict[str, str] = field(default_factory=dict)
 
     @property
     def sampled_length(self) -> int:
@@ -41,7 +46,8 @@ class Trajectory:
 
     @property
     def truncated(self) -> bool:
-        return bool(self.turns) and self.turns[-1].finish_reason == "length"
+        """A limit on tokens ended it, within its last reply or between two."""
+        return self.end_reason in _TOKEN_LIMITS or (bool(self.turns) and self.turns[-1].finish_reason == "length")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from inference_server.terminal import log_to_terminal, printable
 from megatron_rl.errors import RunFailed
 
 if TYPE_CHECKING:
@@ -43,8 +44,9 @@ def run(args: argparse.Namespace) -> int:
     from rollout.health import TooManyUnscored
     from rollout.summary import summarize
 
+    log_to_terminal("warning")
     settings = _settings(config, args.greedy)
-    collector = Collector(config.environments, config.rollout, settings, config.seed)
+    collector = Collector(config.environments, config.rollout, settings, config.seed, config.steps)
     output = args.output or Path(f"{config.output_dir}-eval")
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -64,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
     _save(output, groups, summaries)
     print(f"{settings.samples} episode(s) per task at temperature {settings.temperature:g}")
     for name, summary in summaries.items():
-        print(f"\n{name}", *(f"  {label:<14}{text}" for label, text in _report(summary)), sep="\n")
+        lines = [f"\n{name}", *(f"  {label:<14}{text}" for label, text in _report(summary))]
+        print(printable("\n".join(lines)))
     print(f"\nTranscripts: {output / 'transcripts.jsonl'}")
     if unscored := [name for name, summary in summaries.items() if summary.mean_reward is None]:
         raise RunFailed(f"no episode of {', '.join(unscored)} could be scored")
@@ -99,7 +102,7 @@ def _on_model(collector: Collector, config: Config, chosen: str | None) -> list[
 
     model = chosen or config.model
     with Supervisor() as supervisor:
-        if not chosen and (config.architecture or config.load):
+        if not chosen and (config.architecture or config.load or config.revision):
             folder = initial_model(config.model_copy(update={"output_dir": supervisor.folder}))
         elif find_checkpoint(Path(model)):
             from megatron_rl.run.export import export_checkpoint
@@ -131,6 +134,7 @@ def _save(output: Path, groups: list[Group], summaries: dict[str, Summary]) -> N
                 record: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "task": group.task}
                 record |= {"reward": episode.reward, "error": episode.error}
                 record |= {"reward_parts": episode.reward_parts, "end_reason": episode.end_reason}
+                record |= {"reward_metrics": episode.reward_metrics, "reward_extras": episode.reward_extras}
                 print(json.dumps(record | {"messages": episode.messages}), file=file)
     (output / "summary.json").write_text(json.dumps({name: asdict(it) for name, it in summaries.items()}, indent=2))
 
@@ -146,6 +150,10 @@ def _report(summary: Summary) -> list[tuple[str, str]]:
         lines.append(("mean reward", f"{summary.mean_reward:.3f}{interval}"))
     if len(summary.reward_parts) > 1:
         lines.append(("parts", ", ".join(f"{name} {mean:.3f}" for name, mean in summary.reward_parts.items())))
+        if summary.flat_parts:
+            lines.append(("never varies", ", ".join(summary.flat_parts)))
+    if summary.reward_metrics:
+        lines.append(("logged", ", ".join(f"{name} {mean:.3f}" for name, mean in summary.reward_metrics.items())))
     lines += [(f"pass@{k}", f"{chance:.3f}") for k, chance in summary.pass_at.items()]
     if summary.varied_share is not None:
         verdict = "" if summary.varied_share else ", so training would learn nothing"

@@ -32,7 +32,10 @@ class Advisor:
 
 def _advice(name: str, now: float, first: float) -> str | None:
     if name == "truncated_ratio" and now > 0.5:
-        return f"{now:.0%} of replies are cut off. Unless they are meant to get shorter, raise rollout.max_tokens."
+        return (
+            f"{now:.0%} of episodes are cut off. Unless they are meant to get shorter, raise rollout.max_tokens, or "
+            "max_episode_tokens or inference.max_context where those end them."
+        )
     if name == "nonzero_groups_ratio" and now == 0:
         return (
             f"no group had an advantage for {_WINDOW} steps: the tasks are too hard or too easy. Raise "

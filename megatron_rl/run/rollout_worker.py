@@ -1,17 +1,18 @@
 """The process in which environments and graders run, and what it says to the trainer. It imports no torch."""
 
 import asyncio
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 import zmq.asyncio
 
 from inference_server.processes import WATCHDOG, ChildFailed
+from inference_server.terminal import log_to_terminal
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.codec import Codec
 from megatron_rl.algorithm.advantages import has_spread
 from megatron_rl.config import Config
+from megatron_rl.run.statistics import sampling_metrics
 from rollout.collector import Collector
 from rollout.concurrency import all_or_cancel
 from rollout.endpoint import EndpointError
@@ -27,6 +28,7 @@ _STALL_SECONDS = 300
 class WorkerLaunch:
     config: Config
     address: str
+    resumed: dict[str, str] | None = None  # the fingerprints in the checkpoint that the run goes on from
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,14 @@ class Collect:
 class Batch:
     step: int | None
     groups: list[Group]
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, int | float] = field(default_factory=dict)
 
 
 CODEC: Codec[Any] = Codec(Loaded | Refused | Connect | Collect | Batch)
 
 
 def main(launch: WorkerLaunch) -> None:
-    logging.basicConfig(format="warning: %(message)s")
+    log_to_terminal("warning")
     try:
         asyncio.run(_work(launch))
     except ExceptionGroup as errors:
@@ -76,7 +78,9 @@ async def _work(launch: WorkerLaunch) -> None:
     trainer = zmq.asyncio.Context.instance().socket(zmq.PAIR)
     trainer.connect(launch.address)
     try:
-        collector = Collector(config.environments, config.rollout, config.eval, config.seed)
+        collector = Collector(
+            config.environments, config.rollout, config.eval, config.seed, config.steps, launch.resumed
+        )
     except ValueError as error:
         await trainer.send(CODEC.encode(Refused(str(error))))
         await trainer.recv()  # never comes: the trainer ends this process
@@ -100,17 +104,20 @@ async def _work(launch: WorkerLaunch) -> None:
 
 async def _collect(collector: Collector, config: Config, step: int) -> Batch:
     size, rounds = config.rollout.prompts_per_step, config.grpo.refills
-    refilled = 0
+    replaced: list[Group] = []
 
     async def fill(index: int) -> Group:
-        nonlocal refilled
         group = await collector.group(index)
         for attempt in range(rounds):
             if has_spread([t.reward for t in group.trajectories if t.reward is not None]):
                 break
-            group = await collector.group(_FIRST_REFILL + index * rounds + attempt)
-            refilled += 1
+            replaced.append(group)
+            group = await collector.group(_FIRST_REFILL + index * rounds + attempt, step)
         return group
 
     groups = await all_or_cancel(fill(index) for index in range((step - 1) * size, step * size))
-    return Batch(step, groups, collector.take_metrics() | {"rollout/refilled_groups": refilled})
+    metrics = collector.take_metrics() | {"rollout/refilled_groups": len(replaced)}
+    if replaced:  # the trainer never sees them, so these take the place of its own figures
+        sampled = sampling_metrics(sorted(groups + replaced, key=lambda group: group.index))
+        metrics |= {name: value for name, value in sampled.items() if value is not None}
+    return Batch(step, groups, metrics)

@@ -1,10 +1,19 @@
-"""Finds the config's columns in a file, whatever their case and spacing."""
+"""Finds the config's columns in a file, whatever their case and spacing. `a.b` is the key `b` within the column `a`."""
 
+import ast
 import difflib
+import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+
+from rollout.trajectory import Row
+
+_MOST_LISTED = 50
 
 
 class DataError(ValueError):
@@ -28,18 +37,53 @@ class Columns:
         """The name under which each found column reaches the user's code."""
         names = [name.strip() for name in found]
         for wanted in dict.fromkeys(self.required + self.optional):
-            matches = [at for at, name in enumerate(found) if fold(name) == fold(wanted)]
+            for column in dict.fromkeys([wanted, wanted.partition(".")[0]]):
+                if matches := [at for at, name in enumerate(found) if fold(name) == fold(column)]:
+                    break
             if len(matches) > 1:
-                raise ValueError(f"more than one column could be {wanted!r}; {listing(found)}")
+                raise ValueError(f"more than one column could be {column!r}; {listing(found)}")
             if matches:
-                names[matches[0]] = wanted
+                names[matches[0]] = column
             elif wanted in self.required:
                 hint = "".join(f" (is it {name!r}?)" for name in difflib.get_close_matches(wanted, found, 1, 0.7))
                 raise ValueError(f"there is no column {wanted!r}{hint}; {listing(found)}")
-        if repeated := [name for name in names if name and names.count(name) > 1]:
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise ValueError(f"more than one column is named {repeated[0]!r}; {listing(found)}")
         return names
 
 
+def cell(row: Row, name: str) -> Any:
+    """A column that has the whole dotted name comes first, as flattened tables have."""
+    if name in row:
+        return row[name]
+    column, *keys = name.split(".")
+    if column not in row:
+        raise ValueError(f"there is no column {name!r}; {listing(list(row))}")
+    value = row[column]
+    for key in keys:
+        value = parse_cell(value) if isinstance(value, str) else value
+        if not isinstance(value, dict) or key not in value:
+            raise ValueError(f"there is no {name!r}: {key!r} is not a key of {value!r:.80}")
+        value = value[key]
+    return value
+
+
+def has_cell(row: Row, name: str) -> bool:
+    try:
+        cell(row, name)
+    except ValueError:
+        return False
+    return True
+
+
+def parse_cell(text: str) -> Any:
+    """A CSV cell holds a list or an object as JSON, or as Python's repr if pandas wrote it. Other text stays."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
+
+
 def listing(found: Sequence[str]) -> str:
-    return f"columns found: {', '.join(f'{name!r:.60}' for name in found) or 'none'}"
+    more = f" and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
+    return f"columns found: {', '.join(f'{name!r:.60}' for name in found[:_MOST_LISTED]) or 'none'}{more}"

@@ -1,13 +1,14 @@
 """What the collector hands to each kind of task, and what it expects of one."""
 
-from dataclasses import dataclass, replace
+import asyncio
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rollout.config import EnvironmentConfig
 from rollout.data.columns import Columns
 from rollout.endpoint import Endpoint, Sampling
 from rollout.grading.pool import WorkerPool
-from rollout.schedule import derive_seed
+from rollout.schedule import TrainerState, derive_seed
 from rollout.trajectory import Row, Trajectory
 from rollout.user_code import UserLoop
 
@@ -23,6 +24,7 @@ class Services:
     workers: WorkerPool
     user_loop: UserLoop
     gateway: "Gateway | None"
+    episode_slots: asyncio.Semaphore  # bounds the multi-turn episodes in flight
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Assignment:
     row: Row
     episodes: int
     sampling: Sampling
+    training: bool = True
+    trainer_state: TrainerState = field(default_factory=TrainerState)
 
     def sampling_of(self, member: int) -> Sampling:
         return replace(self.sampling, seed=derive_seed(self.sampling.seed, member))

@@ -1,65 +1,127 @@
 """A prompt, a group of replies from one request, and their weighted rewards."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, RolloutConfig
-from rollout.data.columns import Columns
-from rollout.endpoint import Endpoint, Reply
+from rollout.data.columns import Columns, cell
+from rollout.endpoint import Endpoint
 from rollout.episodes.player import Assignment, Services, request_fields
+from rollout.grading.calls import Score, Scored
+from rollout.grading.forms import Task
 from rollout.grading.grader import Grader
+from rollout.grading.sample import Sample
+from rollout.grading.variation import Variation
 from rollout.health import Health
 from rollout.prompts import Prompter, as_messages, with_system_prompt
-from rollout.trajectory import Row, Trajectory
-from rollout.user_code import UserCodeFailed, in_brief
+from rollout.trajectory import Message, Row, Trajectory
+from rollout.user_code import Unscorable, UserCodeFailed, in_brief
+
+_NO_REWARD = "returned None or NaN"
 
 
 class SingleTurnPlayer:
     def __init__(self, config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> None:
         self._config, self._health = config, health
         self._prompter = Prompter(config)
-        self._graders = [Grader(reward, config.answer_field, rollout.grader_seconds) for reward in config.graders]
-        required = [*self._prompter.columns, *config.columns, *(name for it in self._graders for name in it.columns)]
+        self._graders = [Grader(reward, config, rollout.grader_seconds) for reward in config.graders]
+        weighted = [grader.name for grader in self._graders if grader.weight]
+        self._variation = Variation(weighted if len(weighted) > 1 else [], rollout.prompts_per_step)
+        required = [*self._prompter.columns, *config.columns]
+        required += [name for it in self._graders if not it.form.may_abstain for name in it.columns]
         if config.answer_field != EnvironmentConfig.model_fields["answer_field"].default:
             required.append(config.answer_field)
-        self.columns = Columns(tuple(required), optional=(config.answer_field,))
+        # TRL's rewards get None for a column that a row lacks, so one row with it is enough.
+        self.sparse_columns = tuple(name for it in self._graders if it.form.may_abstain for name in it.columns)
+        self.table_columns: dict[str, None] = {}
+        self.columns = Columns(tuple(required), optional=(config.answer_field, *self.sparse_columns))
+        self._dotted_columns = [name for name in required if "." in name]
 
     def check_row(self, row: Row) -> None:
+        for name in self._dotted_columns:
+            cell(row, name)
+        self._prompter.tools(row)
         self._prompter.prompt(row)
         for grader in self._graders:
             grader.check_row(row)
 
+    def content(self, row: Row) -> str:
+        """What the model is shown: rows that agree in it are one task, whatever their other columns."""
+        prompt = self._prompter.prompt(row)
+        shown = [
+            (it["role"], text.strip() if isinstance(text := it.get("content"), str) else text, it.get("tool_calls"))
+            for it in as_messages(prompt)
+        ]
+        return repr((shown, self._prompter.tools(row)))
+
     async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
-        prompt = self._prompter.prompt(assignment.row)
+        row, state = assignment.row, assignment.trainer_state
+        prompt, tools = self._prompter.prompt(row), self._prompter.tools(row)
         messages = with_system_prompt(as_messages(prompt), self._config.system_prompt)
         request = request_fields(self._config) | ({"messages": messages} if self._config.chat else {"prompt": prompt})
-        replies = await _sample(services.endpoint, request, assignment)
+        samples = await _sample(services.endpoint, request | ({"tools": tools} if tools else {}), assignment)
+        if not assignment.training and (versions := samples[0].turn.weight_versions):
+            state = replace(state, global_step=versions[0][1])  # an evaluation is of the weights that it met
+        task = Task(row, prompt, bool(tools), list(self.table_columns), state)
         by_grader = await all_or_cancel(
-            grader.score(assignment.row, prompt, replies, services.workers, services.user_loop)
-            for grader in self._graders
+            grader.score(task, samples, services.workers, services.user_loop) for grader in self._graders
         )
-        trajectories = []
-        for reply, scores in zip(replies, zip(*by_grader, strict=True), strict=True):
-            parts: dict[str, float] = {}
-            error = None
-            for grader, score in zip(self._graders, scores, strict=True):
-                if isinstance(score, UserCodeFailed):
-                    self._health.explain_failure("grader_errors", f"the reward {grader.name}", str(score))
-                    error = in_brief(f"the reward {grader.name} {score}")
-                else:
-                    parts[grader.name] = score
-            scored = len(parts) == len(self._graders)
-            self._health.record_sample(failed=not scored)
-            reward = sum(grader.weight * parts[grader.name] for grader in self._graders) if scored else None
-            end_reason = "max_tokens" if reply.turn.finish_reason == "length" else "done"
-            trajectories.append(Trajectory([reply.turn], [*messages, reply.message], reward, end_reason, parts, error))
+        trajectories = [
+            self._trajectory(messages, sample, dict(zip(self._graders, scores, strict=True)))
+            for sample, *scores in zip(samples, *by_grader, strict=True)
+        ]
+        for warning in self._variation.warnings(trajectories) if assignment.training else ():
+            self._health.warn_once(warning, warning)
         return trajectories
 
+    def _trajectory(self, messages: list[Message], sample: Sample, scores: dict[Grader, Score]) -> Trajectory:
+        reward, error = self._total(scores)
+        self._health.record_sample(failed=reward is None)
+        scored = {grader.name: score for grader, score in scores.items() if isinstance(score, Scored)}
+        return Trajectory(
+            [sample.turn],
+            [*messages, sample.message],
+            reward,
+            "max_tokens" if sample.turn.finish_reason == "length" else "done",
+            {name: it.reward for name, it in scored.items() if it.reward is not None},
+            error and in_brief(error),
+            {f"{name}/{key}": value for name, it in scored.items() for key, value in it.metrics.items()},
+            {f"{name}/{key}": value for name, it in scored.items() for key, value in it.extras.items()},
+        )
 
-async def _sample(endpoint: Endpoint, request: dict[str, Any], assignment: Assignment) -> list[Reply]:
+    def _total(self, scores: dict[Grader, Score]) -> tuple[float | None, str | None]:
+        """The sample's reward, and what went wrong, if anything did."""
+        terms: list[float] = []
+        failures: dict[Grader, UserCodeFailed] = {}
+        for grader, score in scores.items():
+            if isinstance(score, UserCodeFailed):
+                failures[grader] = score
+            elif score.reward is not None:
+                terms.append(grader.weight * score.reward)
+            elif not grader.form.may_abstain:
+                failures[grader] = Unscorable(_NO_REWARD)
+        if not terms and not failures:
+            failures = dict.fromkeys(scores, Unscorable(_NO_REWARD))
+        if not failures:
+            return sum(terms), None
+        in_place, error = [], None
+        for grader, failure in failures.items():
+            error = f"the reward {grader.name} {failure}"
+            reward = self._health.reward_for(failure, "grader_errors", f"the reward {grader.name}", self._config)
+            in_place += [] if reward is None else [reward]
+        return min(in_place) if len(in_place) == len(failures) else None, error
+
+
+async def _sample(endpoint: Endpoint, request: dict[str, Any], assignment: Assignment) -> Sequence[Sample]:
     if endpoint.exact_tokens:
-        return (await endpoint.complete(request | {"n": assignment.episodes}, assignment.sampling)).replies
-    # Many other servers ignore `n`.
-    members = range(assignment.episodes)
-    completions = await all_or_cancel(endpoint.complete(request, assignment.sampling_of(it)) for it in members)
-    return [completion.replies[0] for completion in completions]
+        completions = [await endpoint.complete(request | {"n": assignment.episodes}, assignment.sampling)]
+    else:  # many other servers ignore `n`
+        members = range(assignment.episodes)
+        completions = await all_or_cancel(endpoint.complete(request, assignment.sampling_of(it)) for it in members)
+    return [
+        Sample.read(completion.replies[position], choice)
+        for completion in completions
+        for position, choice in enumerate(sorted(completion.body["choices"], key=lambda choice: choice["index"]))
+    ]

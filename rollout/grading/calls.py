@@ -1,11 +1,38 @@
 """One call of a reward function, in a form that can be sent to a worker."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-from rollout.user_code import UserCodeFailed, as_reward
+from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, as_reward, in_brief
 
-Score = float | UserCodeFailed
+
+@dataclass(frozen=True)
+class Scored:
+    reward: float | None  # None: the function returned None or NaN
+    metrics: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, str] = field(default_factory=dict)
+
+
+Score = Scored | UserCodeFailed
+
+
+@dataclass
+class RewardLog:
+    """Takes what a function passes to TRL's `log_metric` and `log_extra`."""
+
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[object]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(number := float(value)):
+            self.metrics.setdefault(name, []).append(number)
+
+    def log_extra(self, column: str, values: Iterable[object]) -> None:
+        self.extras.setdefault(column, []).extend(values)
 
 
 @dataclass(frozen=True)
@@ -13,25 +40,50 @@ class Call:
     reference: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    batch: int | None = None  # how many rewards a function of `completions` owes
+    batch: int | None = None  # how many rewards a function of a whole group owes
+    log: RewardLog = field(default_factory=RewardLog)  # copied as one with `kwargs`, which hold its methods
 
     def scores(self, result: Any) -> list[Score]:
         if self.batch is None:
-            return [_score(result)]
+            return [self._score(result, 0)]
         try:
-            values = list(result)
+            values = [] if isinstance(result, Mapping) else list(result)
         except TypeError:
             values = []
         if len(values) != self.batch:
-            return self.failed(f"returned {result!r:.200}, not a list of {self.batch} rewards")
-        return [_score(value) for value in values]
+            return [Unscorable(f"returned {result!r:.200}, not a list of {self.batch} rewards")] * self.batch
+        return [self._score(value, member) for member, value in enumerate(values)]
 
     def failed(self, cause: str) -> list[Score]:
         return [UserCodeFailed(cause)] * (self.batch or 1)
 
+    def timed_out(self, seconds: float) -> list[Score]:
+        return [UserCodeTimedOut(f"ran past rollout.grader_seconds ({seconds:g} s)")] * (self.batch or 1)
 
-def _score(value: object) -> Score:
-    try:
-        return as_reward(value)
-    except UserCodeFailed as failure:
-        return failure
+    def _score(self, value: Any, member: int) -> Score:
+        metrics = {name: fmean(values) for name, values in self.log.metrics.items()}
+        extras = {name: values[member] for name, values in self.log.extras.items() if member < len(values)}
+        if isinstance(value, Mapping):
+            if "score" not in value:
+                return Unscorable(f"returned {value!r:.200}, which has no 'score'")
+            others, value = {name: other for name, other in value.items() if name != "score"}, value["score"]
+            for name, other in others.items():
+                try:
+                    metrics[name] = as_reward(other)
+                except (UserCodeFailed, RuntimeError):  # torch's error for a tensor of several numbers
+                    extras[name] = other
+        try:
+            reward = None if _is_missing(value) else as_reward(value)
+        except UserCodeFailed as failure:
+            return failure
+        return Scored(
+            reward,
+            {in_brief(str(name)): number for name, number in metrics.items()},
+            {in_brief(str(name)): in_brief(str(extra)) for name, extra in extras.items()},
+        )
+
+
+def _is_missing(value: Any) -> bool:
+    with suppress(TypeError, ValueError, OverflowError):
+        return value is None or math.isnan(value)
+    return False

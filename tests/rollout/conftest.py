@@ -35,9 +35,10 @@ def build(tmp_path, write):
     """A collector whose relative paths start in the test's folder, where rows.jsonl has one row."""
     write("rows.jsonl", [{"question": "2 + 2?", "answer": "4"}])
 
-    def build(*environments, seed=0, evaluation=None, **rollout):
+    def build(*environments, seed=0, evaluation=None, steps=1, **rollout):
         configs = [EnvironmentConfig.model_validate(it, context={"base": tmp_path}) for it in environments]
-        return Collector(configs, RolloutConfig(**{"group_size": 2} | rollout), EvalConfig(**evaluation or {}), seed)
+        settings = RolloutConfig(**{"group_size": 2} | rollout), EvalConfig(**evaluation or {})
+        return Collector(configs, *settings, seed, steps)
 
     return build
 

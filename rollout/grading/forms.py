@@ -1,0 +1,214 @@
+"""The forms that a reward function may have: how each is recognised, and what it is called with."""
+
+import inspect
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from rollout.config import EnvironmentConfig, RewardConfig
+from rollout.data.columns import cell, has_cell
+from rollout.grading.calls import Call, RewardLog
+from rollout.grading.sample import Sample
+from rollout.schedule import TrainerState
+from rollout.trajectory import Message, Row
+
+_TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_ANSWER = "reward_model.ground_truth"
+_DEFAULT_ANSWER = EnvironmentConfig.model_fields["answer_field"].default
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the replies of one group answer."""
+
+    row: Row
+    prompt: str | list[Message]
+    has_tools: bool
+    table_columns: Sequence[str]  # those that any row has
+    trainer_state: TrainerState
+
+
+class Parameters:
+    """A function's parameters, less those that the config's `options` fill."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        signature = inspect.signature(function)
+        signature.bind_partial(**options)
+        every = [it for it in signature.parameters.values() if it.name not in options]
+        named = [it for it in every if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+        self.names = [it.name for it in named]
+        self.required = [it.name for it in named if it.default is it.empty]
+        self.positional = [it.name for it in named if it.kind is not it.KEYWORD_ONLY]
+        self.any_positional = any(it.kind is it.VAR_POSITIONAL for it in every)
+        self.any_keyword = any(it.kind is it.VAR_KEYWORD for it in every)
+
+    @property
+    def take_a_pair(self) -> bool:
+        return (len(self.positional) >= 2 or self.any_positional) and set(self.required) <= set(self.positional[:2])
+
+    def accepted(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in keywords.items() if self.any_keyword or name in self.names}
+
+
+class Form(ABC):
+    sees_all: ClassVar[bool]  # unless the config says otherwise: the reasoning and the stop string too
+    may_abstain: ClassVar[bool] = False  # None means "does not apply", and not "could not be scored"
+    columns: tuple[str, ...] = ()  # that it is known to read
+
+    def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
+        """Raises TypeError where the function cannot be called in this form."""
+        self._reference, self._parameters = reference, parameters
+        self._config, self._answer_field = config, answer_field
+
+    def check_row(self, row: Row) -> None:  # noqa: B027 - most forms take any row
+        pass
+
+    @abstractmethod
+    def calls(self, task: Task, samples: Sequence[Sample]) -> list[Call]: ...
+
+    def _text(self, sample: Sample) -> str:
+        reasoning, keep_stop = self._config.reasoning, self._config.keep_stop
+        return sample.text(*(self.sees_all if choice is None else choice for choice in (reasoning, keep_stop)))
+
+
+class RowForm(Form):
+    """`reward(completion, row)`."""
+
+    sees_all = False
+
+    def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
+        super().__init__(reference, parameters, config, answer_field)
+        if not parameters.take_a_pair:
+            raise TypeError(f"it takes ({', '.join(parameters.names)})")
+
+    def calls(self, task: Task, samples: Sequence[Sample]) -> list[Call]:
+        return [
+            Call(self._reference, (self._text(it), self._against(task.row)), self._config.options) for it in samples
+        ]
+
+    def _against(self, row: Row) -> Any:
+        return row
+
+
+class AnswerForm(RowForm):
+    """A built-in `reward(completion, answer)`."""
+
+    def _against(self, row: Row) -> Any:
+        return cell(row, self._answer_field)
+
+
+class TrlForm(Form):
+    """A whole group by keyword, with one list for each column."""
+
+    sees_all = may_abstain = True
+
+    def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
+        super().__init__(reference, parameters, config, answer_field)
+        self.columns = tuple(it for it in parameters.required if it not in _TRL_KEYWORDS | {"row", "finish_reasons"})
+
+    def calls(self, task: Task, samples: Sequence[Sample]) -> list[Call]:
+        prompt, conversational, size, log = task.prompt, self._config.conversational, len(samples), RewardLog()
+        if conversational is None:
+            conversational = task.has_tools or not isinstance(prompt, str)
+        if conversational and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        keywords: dict[str, Any] = {name: [task.row.get(name)] * size for name in (*task.table_columns, *task.row)}
+        keywords |= {
+            "prompts": [prompt] * size,
+            "completions": [[self._message(it, task)] if conversational else self._text(it) for it in samples],
+            "completion_ids": [it.turn.generation_token_ids for it in samples],
+            "trainer_state": task.trainer_state,
+            "log_metric": log.log_metric,
+            "log_extra": log.log_extra,
+        }
+        if "row" in self._parameters.names:
+            keywords["row"] = task.row
+        if "finish_reasons" in self._parameters.names:
+            keywords["finish_reasons"] = [it.turn.finish_reason for it in samples]
+        return [Call(self._reference, (), self._parameters.accepted(keywords) | self._config.options, size, log)]
+
+    def _message(self, sample: Sample, task: Task) -> Message:
+        """TRL parses a reply only where there are tools, and then a call's arguments are an object."""
+        reasoning = self._config.reasoning
+        if reasoning or (reasoning is None and not task.has_tools):
+            message: Message = {"role": "assistant", "content": self._text(sample)}
+        else:
+            stop = "" if self._config.keep_stop is False else sample.stop
+            message = sample.message | {"content": sample.message["content"] + stop}
+        if calls := [call["function"] for call in sample.message.get("tool_calls", ())]:
+            parsed = [{"name": it["name"], "arguments": _as_object(it["arguments"])} for it in calls]
+            message["tool_calls"] = [{"type": "function", "function": function} for function in parsed]
+        return message
+
+
+class VerlForm(Form):
+    """`compute_score` by keyword, in the singular or the plural, or a scorer of `(text, ground_truth)`."""
+
+    sees_all = True
+
+    def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
+        super().__init__(reference, parameters, config, answer_field)
+        self._plural = "s" if any(f"{name}s" in parameters.names for name in _VERL_KEYWORDS) else ""
+        offered = [name + self._plural for name in _VERL_KEYWORDS]
+        # Some of verl's own scorers have other names for the first two, and get them by position.
+        self._pair = parameters.positional[:2] if not set(parameters.required) <= set(offered) else []
+        if self._pair and (len(self._pair) < 2 or set(self._pair) & set(offered) - {"solution_str", "ground_truth"}):
+            self._pair = []
+        if unknown := [name for name in parameters.required if name not in offered + self._pair]:
+            raise TypeError(f"nothing gives it {unknown[0]!r}; set that under its `options`")
+        self.columns = ("data_source",) if "data_source" + self._plural in parameters.required else ()
+
+    def check_row(self, row: Row) -> None:
+        self._ground_truth(row)
+
+    def calls(self, task: Task, samples: Sequence[Sample]) -> list[Call]:
+        row, options = task.row, self._config.options
+        truth, extra = self._ground_truth(row), {} if row.get("extra_info") is None else row["extra_info"]
+        each = [
+            dict(zip(_VERL_KEYWORDS, (row.get("data_source"), self._text(it), truth, extra), strict=True))
+            for it in samples
+        ]
+        if self._plural:
+            lists = {f"{name}s": [keywords[name] for keywords in each] for name in _VERL_KEYWORDS}
+            return [Call(self._reference, (), self._parameters.accepted(lists) | options, len(samples))]
+        pairs = [(it.pop("solution_str"), it.pop("ground_truth")) if self._pair else () for it in each]
+        return [
+            Call(self._reference, pair, self._parameters.accepted(keywords) | options)
+            for pair, keywords in zip(pairs, each, strict=True)
+        ]
+
+    def _ground_truth(self, row: Row) -> Any:
+        if self._answer_field != _DEFAULT_ANSWER:
+            return cell(row, self._answer_field)
+        if found := [name for name in (_VERL_ANSWER, "ground_truth", _DEFAULT_ANSWER) if has_cell(row, name)]:
+            return cell(row, found[0])
+        raise ValueError(f"there is no {_VERL_ANSWER} for the reward {self._config.label}: set `answer_field`")
+
+
+FORMS: dict[str, type[Form]] = {"row": RowForm, "trl": TrlForm, "verl": VerlForm}
+
+
+def recognise(name: str, parameters: Parameters) -> type[Form]:
+    """By the names of its parameters, since TRL and verl call by keyword."""
+    names, first_two = set(parameters.names), parameters.positional[:2]
+    if "completions" in names or _TRL_KEYWORDS & set(first_two):
+        return TrlForm
+    if first_two[1:] == ["row"]:
+        return RowForm
+    if names & {"solution_str", "solution_strs"} or first_two[1:] == ["ground_truth"]:
+        return VerlForm
+    if parameters.take_a_pair or "completion" in names:
+        return RowForm
+    if name == "compute_score":
+        return VerlForm
+    return TrlForm if parameters.any_keyword or names & _TRL_KEYWORDS else RowForm
+
+
+def _as_object(arguments: Any) -> Any:
+    try:
+        return json.loads(arguments)
+    except (TypeError, ValueError):  # other servers pass on whatever the model wrote
+        return arguments

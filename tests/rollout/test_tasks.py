@@ -1,0 +1,119 @@
+"""Which tasks are held out, what a row offers the model, and what a step's metrics count."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from megatron_rl.algorithm.episodes import mini_batches
+from megatron_rl.config.schema import Config, GrpoConfig
+from megatron_rl.run.rollout_worker import _collect
+from megatron_rl.run.statistics import rollout_metrics
+from rollout.collector import Collector
+from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.trajectory import Group, Trajectory, Turn
+
+REPEATED = [{"id": number, "question": f"Task {number % 12}", "answer": 1} for number in range(120)]
+# With a holdout of 8: the four rows that release fa0658a trains on first, and those that it holds out.
+RELEASED = [71, 81, 31, 15, 24, 95, 65, 41, 21, 92, 50, 116]
+MESSAGES = [{"role": "user", "content": "Go"}]
+FUNCTIONS = [
+    {"name": name, "parameters": {"type": "object", "properties": {argument: {"type": "number"}}}}
+    for name, argument in (("double", "x"), ("halve", "y"))
+]
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+
+
+async def split(collector, groups):
+    trained = [await collector.group(index) for index in range(groups)]
+    return trained, await collector.evaluate()
+
+
+async def test_no_copy_of_a_held_out_prompt_is_trained_on(write, connected, caplog):
+    write("repeated.jsonl", REPEATED)
+    async with connected({"train": "repeated.jsonl", "holdout": 6}, group_size=1) as collector:
+        trained, held_out = ({it.task["question"] for it in groups} for groups in await split(collector, 60))
+    assert len(trained) == len(held_out) == 6 and not trained & held_out
+    assert "overlap" not in caplog.text
+
+
+def test_a_holdout_of_every_different_task_is_reported(write, build, caplog):
+    write("repeated.jsonl", REPEATED)
+    build({"train": "repeated.jsonl", "holdout": 12})
+    assert "would leave none of the 12 different tasks" in caplog.text
+
+
+async def test_a_run_that_began_with_a_split_by_row_keeps_it_on_every_resume(server, write, caplog):
+    environment = EnvironmentConfig(train=str(write("repeated.jsonl", REPEATED)), holdout=8)
+
+    async def resume(fingerprints):
+        collector = Collector([environment], RolloutConfig(group_size=1), EvalConfig(), 0, resumed=fingerprints)
+        async with collector.connect(server.url):
+            groups = [it for part in await split(collector, 4) for it in part]
+        return [int(it.task["id"]) for it in groups], collector.fingerprints()
+
+    fresh, marked = await resume(None)
+    assert await resume(marked) == (fresh, marked)
+    by_row = {environment.train: marked[environment.train]}
+    assert await resume(by_row) == (RELEASED, by_row)
+    assert fresh != RELEASED and "overlap" in caplog.text
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_an_overlap_of_train_and_eval_is_reported(write, build, caplog, apart):
+    write("test.jsonl", [{"question": "3 + 3?", "answer": 6}, {"id": 5, "question": "2 + 2? ", "answer": 4}])
+    if apart:
+        build({"train": "rows.jsonl"}, {"name": "test", "eval": "test.jsonl", "weight": 0})
+    else:
+        build({"train": "rows.jsonl", "eval": "test.jsonl"})
+    assert "1 of its 2 `eval` tasks, such as eval-1, overlap with the `train` tasks of dataset" in caplog.text
+
+
+@pytest.mark.parametrize("tools", [TOOLS, FUNCTIONS, json.dumps(TOOLS), repr(TOOLS)], ids=range(4))
+async def test_a_rows_tools_reach_the_prompt(server, tmp_path, play, tools):
+    rows = [{"messages": MESSAGES, "tools": tools, "answer": 1}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tools.parquet")
+    await play({"train": "tools.parquet", "prompt_field": "messages"})
+    assert server.requests[0]["tools"] == TOOLS
+
+
+@pytest.mark.parametrize(
+    ("tools", "keys"),
+    [
+        ("hammer, saw", {}),
+        (["hammer"], {}),
+        (None, {}),
+        (TOOLS, {"tools_field": None}),
+        (TOOLS, {"prompt_template": "{question} {tools}"}),
+    ],
+)
+async def test_a_column_named_tools_need_not_offer_any(server, write, play, tools, keys):
+    write("tools.jsonl", [{"question": "Go", "tools": tools, "answer": 1}])
+    await play({"train": "tools.jsonl", **keys})
+    assert "tools" not in server.requests[0]
+
+
+@pytest.mark.parametrize("tools", [[{"description": "nameless"}], '[{"name": "cut'])
+def test_broken_tools_are_refused_with_their_line(write, build, tools):
+    write("tools.jsonl", [{"question": "Go", "tools": tools, "answer": 1}])
+    with pytest.raises(ValueError, match="line 1: 'tools' must be a list of tools"):
+        build({"train": "tools.jsonl"})
+
+
+@pytest.mark.parametrize(("end_reason", "cut"), [("token_limit", True), ("context_limit", True), ("turn_limit", False)])
+def test_an_episode_that_a_token_limit_ends_between_replies_is_truncated(end_reason, cut):
+    group = Group(0, "game", "a", [Trajectory([Turn([1], [2], [-1.0], "stop")], [], 0.0, end_reason)])
+    assert rollout_metrics(1, [group], [[1.0]])["truncated_ratio"] == cut
+    assert len(mini_batches([group], [[1.0]], GrpoConfig(mask_truncated=True), 8)[0]) == (not cut)
+
+
+async def test_replaced_groups_count_in_the_reward_and_the_tokens(server, write, connected):
+    server.script = lambda body, sample: "4" if len(server.requests) < 3 else ["4", "555"][sample]
+    environment = {"train": str(write("one.jsonl", [{"question": "2 + 2?", "answer": 4}]))}
+    config = Config(model="m", environments=[environment], rollout={"prompts_per_step": 1}, grpo={"refills": 4})
+    async with connected(environment) as collector:
+        batch = await _collect(collector, config, 1)
+    metrics = rollout_metrics(1, batch.groups, [[1, -1]]) | batch.metrics
+    assert metrics["mean_reward"] == metrics["dataset_mean_reward"] == metrics["reward/last_number"] == 5 / 6
+    assert (metrics["tokens/generated"], metrics["rollout/count"], metrics["nonzero_groups_ratio"]) == (8, 2, 1)
