@@ -21,6 +21,8 @@ from typing import Any, Self, get_type_hints
 from pydantic import TypeAdapter
 
 STOP_SECONDS = 5.0
+# Children sit out SIGTERM, which a scheduler may send to a whole job while their parent still needs them to save.
+STOP_SIGNAL = signal.SIGUSR2
 # A child that sends no beat for this long is frozen. Waits count ticks, not time, so a suspended machine is not.
 SILENT_SECONDS = 60
 _UNIX_SOCKET_PATH_LIMIT = 100
@@ -108,10 +110,10 @@ class Supervisor:
             raise ChildFailed(self.failed[0].failure)
 
     def stop(self, child: Child, seconds: float = STOP_SECONDS) -> None:
-        """SIGTERM, and SIGKILL after `seconds`."""
+        """STOP_SIGNAL, and SIGKILL after `seconds`."""
         with self._verdict:
             child.expected_to_exit = True
-        child.process.terminate()
+        child.process.send_signal(STOP_SIGNAL)
         with suppress(subprocess.TimeoutExpired):
             child.process.wait(seconds)
         _kill_group(child.pid)
@@ -183,6 +185,7 @@ def _report_path(folder: Path, pid: int) -> Path:
 
 def _run_child() -> None:
     entry, folder = sys.argv[1], Path(sys.argv[2])
+    _leave_stopping_to_the_parent()
     faulthandler.enable()
     tune_torch()
     # The pipe moves off stdin, so that user code and its subprocesses cannot read from it.
@@ -200,6 +203,12 @@ def _run_child() -> None:
         _exit_with_report(folder, str(explanation))
     except BaseException:
         _exit_with_report(folder, traceback.format_exc())
+
+
+def _leave_stopping_to_the_parent() -> None:
+    """With a handler and not SIG_IGN, so that the programs and forks of a child can still be terminated."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _exit_with_report(folder: Path, report: str) -> None:

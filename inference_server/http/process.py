@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import resource
-import signal
 import sys
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from inference_server.chat.format import ChatFormat
 from inference_server.http.app import Server
 from inference_server.launch import Launch
+from inference_server.processes import STOP_SIGNAL
 from inference_server.terminal import log_to_terminal
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.client import InferenceClient
@@ -73,9 +73,9 @@ async def _serve(launch: Launch, chat_format: ChatFormat) -> None:
         self_test = tasks.create_task(_self_test(server, coordinator, api_key))
         drain_seconds = 0 if launch.in_training else config.drain_seconds
 
-        async def wait_for_sigterm() -> None:
+        async def wait_for_stop() -> None:
             terminated, loop = asyncio.Event(), asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGTERM, terminated.set)
+            loop.add_signal_handler(STOP_SIGNAL, terminated.set)
             await terminated.wait()
             self_test.cancel()
             loop.call_later(drain_seconds, coordinator.fail_requests, "the server is shutting down")
@@ -86,7 +86,7 @@ async def _serve(launch: Launch, chat_format: ChatFormat) -> None:
         settings.errorlog = logging.getLogger("hypercorn")
         settings.keep_alive_timeout = _KEEP_ALIVE_SECONDS
         settings.graceful_timeout = drain_seconds + 2
-        await hypercorn.asyncio.serve(server.app, settings, shutdown_trigger=wait_for_sigterm)
+        await hypercorn.asyncio.serve(server.app, settings, shutdown_trigger=wait_for_stop)
 
 
 async def _self_test(server: Server, coordinator: Coordinator, api_key: str | None) -> None:

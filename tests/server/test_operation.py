@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from inference_server.config import InferenceConfig
-from inference_server.processes import Supervisor
+from inference_server.processes import STOP_SIGNAL, Supervisor
 from inference_server.service import check_server_config
 from inference_server.transport.auth import API_KEY_VARIABLE
 from inference_server.transport.protocol import EngineFailed
@@ -212,7 +212,7 @@ def test_requests_that_outlast_the_drain_get_a_503(model_folder):
         server.engine.reply = None
         waiting = pool.submit(server.post_chat)
         wait_for(lambda: server.health()["open_requests"])
-        server.server.process.terminate()
+        server.server.process.send_signal(STOP_SIGNAL)
         assert (waiting.result().status, waiting.result().error["message"]) == (503, "the server is shutting down")
 
 
