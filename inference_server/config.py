@@ -52,8 +52,8 @@ class InferenceConfig(EngineConfig):
     template_date: datetime.date | None = Field(
         None, description="The date for templates that print today's. By default the day of the start."
     )
-    tool_parser: Literal["auto", "hermes", "llama3", "none"] = Field(
-        "auto", description="How tool calls are read from a reply; auto goes by the template."
+    tool_parser: Literal["auto", "hermes", "llama3", "qwen3_coder", "mistral", "none"] = Field(
+        "auto", description="How tool calls are read from a reply; auto takes the parser that reads the template's."
     )
     reasoning_parser: Literal["auto", "think", "none"] = Field(
         "auto", description="How reasoning is split from a reply; auto goes by the template."
