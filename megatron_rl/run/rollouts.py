@@ -123,7 +123,8 @@ class Rollouts:
         self._socket.set_hwm(0)
         self._socket.bind(address)
         entry = "megatron_rl.run.rollout_worker:main"
-        self._worker = self._supervisor.spawn("rollout", entry, WorkerLaunch(self._config, address))
+        stored = self._folder.resumed.fingerprints if self._folder.resumed else None
+        self._worker = self._supervisor.spawn("rollout", entry, WorkerLaunch(self._config, address, stored))
         while not self._socket.poll(100):
             self._supervisor.check()
         answer: Any = CODEC.decode(self._socket.recv())
