@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 
 from inference_server.model.architecture import Architecture
 from megatron_rl.kernels import choose_kernels
+from megatron_rl.kernels.reference import AttentionInputs
 from megatron_rl.packing import PackedBatch, Trunk
 
 
@@ -52,51 +54,46 @@ class RMSNorm(torch.nn.Module):
         return _cheap(partial(choose_kernels(x.device, x.dtype).rms_norm, x, self.weight, self.eps))
 
 
-class TreeAttention(torch.nn.Module):
-    """As `core_attention`. In place of a mask and a bias it is handed each node's subtree end and context."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
+class TreeAttention(SelfAttention):
+    """In place of a mask and a bias it is handed each node's subtree end and context."""
 
     def forward(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        subtree_ends: torch.Tensor,
-        attention_bias: NodeContext,
-        **_: Any,
-    ) -> torch.Tensor:
-        query, key, value = (heads.squeeze(1) for heads in (query, key, value))  # from [nodes, 1, heads, head_dim]
+        self, hidden_states: torch.Tensor, attention_mask: torch.Tensor, attention_bias: NodeContext, **_: Any
+    ) -> tuple[torch.Tensor, None]:
+        qkv = self.linear_qkv(hidden_states)[0]
+        qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        borrowed = qkv.new_empty(0, qkv.shape[1], 2, qkv.shape[3])
         if trunk := attention_bias.batch.trunk:
-            key, value = self._through_trunk(torch.stack([key, value]), trunk, attention_bias)
-        kernels = choose_kernels(query.device, query.dtype)
-        attended = kernels.attention(query, key, value, attention_bias.rotations, subtree_ends)
-        return attended.flatten(1).unsqueeze(1)
+            if attention_bias.batch.role == "borrow":
+                borrowed = self._borrow(trunk)
+            else:
+                self._lend_or_settle(qkv, trunk, attention_bias)
+        qk_norm = torch.stack([self.q_layernorm.weight, self.k_layernorm.weight]) if self.config.qk_layernorm else None
+        rotations, eps = attention_bias.rotations, self.config.layernorm_epsilon
+        inputs = AttentionInputs(qkv, borrowed, qk_norm, rotations, attention_mask, eps)
+        return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).self_attention(inputs).view(len(qkv), 1, -1))
 
-    def _through_trunk(self, heads: torch.Tensor, trunk: Trunk, context: NodeContext) -> torch.Tensor:
-        """From and to [keys and values, nodes, heads, head_dim]."""
-
+    def _borrow(self, trunk: Trunk) -> torch.Tensor:
         def owe(gradient: torch.Tensor) -> None:
             trunk.gradients[self] = gradient.float() + trunk.gradients.get(self, 0)
 
+        borrowed = trunk.heads[self].detach().requires_grad_()
+        borrowed.register_hook(owe)
+        return borrowed
+
+    def _lend_or_settle(self, qkv: torch.Tensor, trunk: Trunk, context: NodeContext) -> None:
         def settle(gradient: torch.Tensor) -> torch.Tensor:
             del trunk.heads[self]
             total = gradient.clone()
-            total[:, : trunk.length] += trunk.gradients.pop(self)
+            total[: trunk.length, :, -2:] += trunk.gradients.pop(self)
             return total
 
         if context.batch.role == "lend":
-            trunk.heads[self] = heads[:, : trunk.length].detach().clone()
-        elif context.batch.role == "borrow":
-            borrowed = trunk.heads[self].detach().requires_grad_()
-            borrowed.register_hook(owe)
-            return torch.cat([borrowed, heads], dim=1)
+            trunk.heads[self] = qkv[: trunk.length, :, -2:].detach().clone(memory_format=torch.contiguous_format)
         elif context.forward_only:
             del trunk.heads[self]
-        elif heads.requires_grad:  # not in the first of a recomputed layer's two passes
-            heads.register_hook(settle)
-        return heads
+        elif qkv.requires_grad:  # not in the first of a recomputed layer's two passes
+            qkv.register_hook(settle)
 
 
 class Router(torch.nn.Module):
@@ -111,12 +108,13 @@ class Router(torch.nn.Module):
 
     def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         probabilities = F.linear(hidden_states.flatten(0, -2), self.weight).float().softmax(-1)
-        experts = probabilities.topk(self._shape.active_experts)[1] if self._replayed is None else self._replayed
+        replayed, self._replayed = self._replayed, None
+        experts = probabilities.detach().topk(self._shape.active_experts)[1] if replayed is None else replayed
         chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
         weights = probabilities * chosen
         if self._shape.renormalize_routing:
             weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
-        return weights.to(hidden_states.dtype), chosen
+        return weights, chosen  # in fp32, as in the engine
 
     def _note_routing(self, layer: Any, _: Any, arguments: dict[str, Any]) -> None:
         routing = arguments["attention_bias"].routing
@@ -124,9 +122,18 @@ class Router(torch.nn.Module):
 
 
 class GatedMLP(MLP):
-    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
+    """An expert is also given each token's routing weight."""
+
+    def forward(
+        self, hidden_states: torch.Tensor, per_token_scale: torch.Tensor | None = None, **_: Any
+    ) -> tuple[torch.Tensor, None]:
         gate_up = self.linear_fc1(hidden_states)[0]
-        return self.linear_fc2(_cheap(partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)))
+        swiglu = partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)
+        gated = _cheap(swiglu)
+        if per_token_scale is not None:
+            gated = _scaled(gated, per_token_scale)
+            vars(gated)["compute"] = lambda: _scaled(swiglu(), per_token_scale)
+        return self.linear_fc2(gated)
 
 
 def recomputing_cheap_results() -> torch.autograd.graph.saved_tensors_hooks:
@@ -134,8 +141,10 @@ def recomputing_cheap_results() -> torch.autograd.graph.saved_tensors_hooks:
 
     def pack(tensor: torch.Tensor) -> torch.Tensor | Callable[[], torch.Tensor]:
         whole = tensor if tensor._base is None else tensor._base  # Megatron passes views on
-        same = whole.shape == tensor.shape and whole.stride() == tensor.stride()
-        return (same and vars(whole).get("compute")) or tensor.detach()
+        if not (compute := vars(whole).get("compute")):
+            return tensor.detach()
+        view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lambda: compute().as_strided(*view)
 
     def unpack(saved: torch.Tensor | Callable[[], torch.Tensor]) -> torch.Tensor:
         with torch.no_grad():
@@ -148,3 +157,7 @@ def _cheap(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
     result = compute()
     vars(result)["compute"] = compute
     return result
+
+
+def _scaled(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return (rows * scales[:, None]).to(rows.dtype)

@@ -8,10 +8,12 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from inference_server.model.architecture import Architecture
 from inference_server.model.rope import rope_frequencies
+from megatron_rl.backend.dispatcher import OrderedDispatcher
 from megatron_rl.backend.layers import (
     EmbeddingRows,
     GatedMLP,
@@ -33,7 +35,7 @@ class TreeGPT(GPTModel):
         config = _transformer_config(shape, parallel, dtype, recompute)
         layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
         attention = layer.submodules.self_attention.submodules
-        attention.core_attention = TreeAttention
+        layer.submodules.self_attention.module, attention.core_attention = TreeAttention, IdentityOp
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
         if shape.qk_norm:
             attention.q_layernorm = attention.k_layernorm = RMSNorm
@@ -50,8 +52,9 @@ class TreeGPT(GPTModel):
         for built in self.decoder.layers:
             if shape.experts:
                 built.mlp.router = Router(built, shape)
-            else:
-                built.mlp.__class__ = GatedMLP  # how a spec names its MLP differs between Megatron's versions
+                built.mlp.token_dispatcher.__class__ = OrderedDispatcher
+            for mlp in built.mlp.experts.local_experts if shape.experts else [built.mlp]:
+                mlp.__class__ = GatedMLP  # how a spec names its MLP differs between Megatron's versions
         self.shape, self.replays_routing = shape, True
         self.register_buffer("frequencies", rope_frequencies(shape), persistent=False)
         rows = self.vocab_size // parallel.tensor

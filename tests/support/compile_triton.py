@@ -7,7 +7,7 @@ from triton.backends.compiler import GPUTarget
 from inference_server.kernels import cuda
 from inference_server.kernels.layout import LayerCache, StepBatch
 from megatron_rl.kernels import cuda as trainer_cuda
-from megatron_rl.kernels.reference import SoftmaxGradient
+from megatron_rl.kernels.reference import AttentionInputs, SoftmaxGradient
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}
@@ -43,12 +43,15 @@ def launch_the_engines():
 
 def launch_the_trainers():
     kernels, floats, indices = trainer_cuda.TritonKernels(), torch.empty(1), torch.zeros(1, dtype=torch.int64)
-    gate_up, *heads = (
-        torch.empty(1, *shape, dtype=torch.bfloat16, requires_grad=True)
-        for shape in ((2 * 12288,), (32, 128), (8, 128), (8, 128))
+    gate_up, qkv, borrowed, qk_norm = (
+        torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+        for shape in ((1, 2 * 12288), (1, 8, 6, 128), (1, 8, 2, 128), (2, 128))
     )
     kernels.swiglu(gate_up).sum().backward()
-    kernels.attention(*heads, torch.empty(1, 128), indices).sum().backward()
+    for nodes, norm in ((1, None), (2, qk_norm)):
+        tree = (torch.empty(nodes, 128), torch.full((nodes,), nodes))
+        kernels.self_attention(AttentionInputs(qkv, borrowed[: nodes - 1], norm, *tree, 1e-6)).sum().backward()
+    kernels.sum_rows(torch.empty(8, 2048, dtype=torch.bfloat16), indices.repeat(1, 8))
     logits = torch.empty(1, 151936, dtype=torch.bfloat16)
     kernels.softmax_statistics(logits, floats)
     kernels.softmax_gradient(logits, floats, SoftmaxGradient(floats, floats, floats, indices, indices, floats))

@@ -4,10 +4,12 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from inference_server.kernels.cpu.library import load_library
 from megatron_rl.kernels import cpu, cuda
-from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
+from megatron_rl.kernels.reference import AttentionInputs, Kernels, SoftmaxGradient
 from megatron_rl.kernels.tree_attention import tree_attention
 from megatron_rl.packing import TrainedTurn, pack
 from rollout.trajectory import Turn
@@ -21,6 +23,8 @@ REFERENCE = Kernels()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 TRITON_BUILDS = [("triton", torch.float32)] + [("triton", torch.bfloat16)] * (DEVICE == "cuda")
 on_both_devices = pytest.mark.parametrize("build", BUILDS + TRITON_BUILDS, ids=str, indirect=True)
+REFERENCE_BUILDS = [("torch", torch.float32), ("torch", torch.bfloat16)]
+with_the_reference = pytest.mark.parametrize("build", BUILDS + TRITON_BUILDS + REFERENCE_BUILDS, ids=str, indirect=True)
 
 
 @pytest.fixture(params=BUILDS, ids=str)
@@ -29,7 +33,8 @@ def build(request):
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)  # threads split the sums for keys and values
-    kernels = OnDevice() if name == "triton" else cpu.CpuKernels(load_library(cpu.SOURCE, dtype, name))
+    kernels = {"triton": OnDevice(), "torch": REFERENCE}.get(name)
+    kernels = kernels or cpu.CpuKernels(load_library(cpu.SOURCE, dtype, name))
     yield kernels, dtype, random.Random(0)
     torch.set_num_threads(threads)
 
@@ -41,6 +46,8 @@ class OnDevice:
         def move(it):
             if isinstance(it, SoftmaxGradient):
                 return SoftmaxGradient(*map(move, vars(it).values()))
+            if isinstance(it, AttentionInputs):
+                return AttentionInputs(*map(move, it))
             return it.to(DEVICE) if torch.is_tensor(it) else it
 
         return lambda *arguments: getattr(cuda.TritonKernels(), name)(*map(move, arguments)).cpu()
@@ -65,7 +72,7 @@ def assert_same_function(ours, exact, inputs, *constants):
     direction = torch.randn_like(found)
     gradients = torch.autograd.grad(found, inputs, direction), torch.autograd.grad(expected, inputs, direction.float())
     for ours_gradient, exact_gradient in zip(*gradients, strict=True):
-        scale = exact_gradient.abs().max().clamp(min=1)
+        scale = exact_gradient.abs().max().clamp(min=1) if exact_gradient.numel() else 1
         assert_close(ours_gradient / scale, exact_gradient / scale)
 
 
@@ -87,14 +94,15 @@ def test_trainer_kernel_products(build):
         assert_close((total - 1).to(dtype), exact.to(dtype))
 
 
-@on_both_devices
+@with_the_reference
 def test_trainer_kernel_norm_and_swiglu(build):
     kernels, dtype, rng = build
     for _ in range(3 if is_interpreted(kernels) else 20):
         rows, width = rng.randint(1, 150), rng.randint(2, 100)
         x, weight = torch.randn(rows, 1, width).to(dtype), torch.randn(width).to(dtype)
-        assert_same_function(kernels.rms_norm, REFERENCE.rms_norm, [x, weight], 1e-5)
-        assert_same_function(kernels.swiglu, REFERENCE.swiglu, [(4 * torch.randn(rows, 1, 2 * width)).to(dtype)])
+        assert_same_function(kernels.rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), [x, weight], 1e-5)
+        gate_up = (4 * torch.randn(rows, 1, 2 * width)).to(dtype)
+        assert_same_function(kernels.swiglu, lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1], [gate_up])
 
 
 @on_both_devices
@@ -109,6 +117,47 @@ def test_trainer_kernel_attention(build):
         assert_same_function(
             kernels.attention, REFERENCE.attention, heads, torch.cat([angles.cos(), angles.sin()], 1), ends
         )
+
+
+def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
+    """With transformers' RoPE and a dense mask, for autograd to differentiate."""
+    query, (key, value) = qkv[:, :, :-2].flatten(1, 2), torch.cat([borrowed, qkv[:, :, -2:]]).unbind(2)
+    query = F.pad(query, (0, 0, 0, 0, len(borrowed), 0))
+    if qk_norm is not None:
+        query, key = (F.rms_norm(x, w.shape, w, eps) for x, w in zip((query, key), qk_norm, strict=True))
+    query, key = apply_rotary_pos_emb(query, key, *(half.repeat(1, 2) for half in rotations.chunk(2, 1)))
+    nodes = torch.arange(len(ends))
+    mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+    heads = (heads.transpose(0, 1) for heads in (query, key, value))
+    return F.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1)[len(borrowed) :]
+
+
+@with_the_reference
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "head_dim", "normed", "borrows"),
+    [(2, 4, 128, True, False), (1, 7, 128, False, False), (2, 2, 128, True, True), (3, 1, 24, True, True)],
+)
+def test_self_attention_equals_norm_rope_and_a_dense_mask(build, kv_heads, group, head_dim, normed, borrows):
+    kernels, dtype, _ = build
+    turns = [Turn([1] * 37, [first] * length, [], "stop") for first, length in ((2, 35), (3, 9), (4, 2))]
+    ends = pack([TrainedTurn(turn, 0) for turn in turns]).subtree_ends
+    angles, borrowed = 6 * torch.rand(len(ends), head_dim // 2), 35 * borrows
+    inputs = [torch.randn(len(ends) - borrowed, kv_heads, group + 2, head_dim)]
+    inputs += [torch.randn(borrowed, kv_heads, 2, head_dim), *[1 + 0.2 * torch.randn(2, head_dim)] * normed]
+    constants = (*[None] * (not normed), torch.cat([angles.cos(), angles.sin()], 1), ends, 0.05)
+
+    def fused(*fields):
+        return kernels.self_attention(AttentionInputs(*fields))
+
+    assert_same_function(fused, dense_attention, [tensor.to(dtype) for tensor in inputs], *constants)
+
+
+@with_the_reference
+def test_rows_are_summed_in_fp32_and_in_the_order_given(build):
+    kernels, dtype, _ = build
+    rows, places = torch.randn(30, 1100).to(dtype), torch.randint(-1, 30, (9, 8))
+    terms = F.pad(rows.float(), (0, 0, 0, 1))[places].unbind(1)
+    assert torch.equal(kernels.sum_rows(rows, places), sum(terms[1:], terms[0]).to(dtype))
 
 
 @on_both_devices
@@ -134,7 +183,7 @@ def test_the_reference_attention_equals_attention_under_a_dense_mask(seed):
 
     def dense(query, key, value, ends):
         mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
     heads = [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)]
     assert_same_function(tree_attention, dense, heads, ends)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inference_server.kernels.cpu.library import Library, has_matrix_units
-from megatron_rl.kernels.reference import Kernels, SoftmaxGradient
+from megatron_rl.kernels.reference import AttentionGradients, AttentionInputs, Kernels, SoftmaxGradient
 
 SOURCE = Path(__file__).with_name("trainer.cpp")
 
@@ -42,12 +42,21 @@ class CpuKernels(Kernels):
     def swiglu(self, gate_up: torch.Tensor) -> torch.Tensor:
         return _SwiGlu.apply(self._library, gate_up.contiguous())
 
-    def attention(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rotations: torch.Tensor, ends: torch.Tensor
-    ) -> torch.Tensor:
-        return _Attention.apply(
-            self._library, query.contiguous(), key.contiguous(), value.contiguous(), rotations, ends
-        )
+    def attend(self, inputs: AttentionInputs) -> tuple[torch.Tensor, torch.Tensor]:
+        sizes = nodes, borrowed, heads, _, head_dim = _attention_sizes(inputs)
+        output = inputs.qkv.new_empty(nodes - borrowed, heads, head_dim)
+        normalizers = torch.empty(heads, nodes - borrowed)
+        self._library("tree_attention", output, normalizers, *inputs[:-1], float(inputs.eps), *sizes)
+        return output, normalizers
+
+    def attend_backward(
+        self, inputs: AttentionInputs, output: torch.Tensor, normalizers: torch.Tensor, of_output: torch.Tensor
+    ) -> AttentionGradients:
+        of_norm = None if inputs.qk_norm is None else torch.empty_like(inputs.qk_norm)
+        gradients = torch.empty_like(inputs.qkv), torch.empty_like(inputs.borrowed), of_norm
+        saved = (output, normalizers, *inputs[:-1], float(inputs.eps))
+        self._library("tree_attention_backward", *gradients, of_output, *saved, *_attention_sizes(inputs))
+        return gradients
 
     def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         statistics = temperatures.new_empty(3, len(logits))
@@ -96,21 +105,6 @@ class _SwiGlu(torch.autograd.Function):
         return None, of_gate_up
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, library: Library, query: torch.Tensor, key: torch.Tensor, *rest: torch.Tensor
-    ) -> torch.Tensor:
-        (queries, heads, head_dim), (nodes, kv_heads, _) = query.shape, key.shape
-        output, normalizers = torch.empty_like(query), torch.empty(heads, nodes)
-        ctx.library, ctx.sizes = library, (nodes, nodes - queries, heads, kv_heads, head_dim)
-        library("tree_attention", output, normalizers, query, key, *rest, *ctx.sizes)
-        ctx.save_for_backward(output, normalizers, query, key, *rest)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        gradients = [torch.empty_like(heads) for heads in saved[2:5]]
-        ctx.library("tree_attention_backward", *gradients, of_output.contiguous(), *saved, *ctx.sizes)
-        return None, *gradients, None, None
+def _attention_sizes(inputs: AttentionInputs) -> tuple[int, int, int, int, int]:
+    _, kv_heads, slots, head_dim = inputs.qkv.shape
+    return len(inputs.ends), len(inputs.borrowed), kv_heads * (slots - 2), kv_heads, head_dim

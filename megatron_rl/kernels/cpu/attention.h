@@ -1,6 +1,7 @@
-// Attention over a prefix tree.
+// QK-norm, RoPE and attention over a prefix tree, straight from the QKV projection's output.
 #pragma once
 
+#include "rows.h"
 #include "vectors.h"
 
 // It works on tiles of queries, one query to a lane, against runs of the keys that any of them sees.
@@ -24,17 +25,19 @@ INLINE const Word* rows_to_words(void* to, const float* from, Size count, Size w
 
 // The factors of its products are rounded to Element, as in FlashAttention; sums and the softmax are fp32.
 struct Tree {
+    enum Kind { QUERY, KEY };
+    const Element *qkv, *qk_norm;
     const int64_t* ends;
     const float* rotations;
     Size nodes, borrowed, heads, kv_heads, head_dim, width;  // the first `borrowed` nodes have no queries
-    float scale;
+    float scale, eps;
     Scratch key_memory, value_memory, word_memory;
     Element *keys, *values;  // [kv_heads, nodes, width], the keys rotated
     Word* weighted;          // the keys or the values again, each node's in words with the next node's
 
-    Tree(const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, bool weights_keys)
-        : ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
-          width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), key_memory(kv_heads * nodes * width),
+    Tree(const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, float eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, bool weights_keys)
+        : qkv(qkv), qk_norm(qk_norm), ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
+          width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), eps(eps), key_memory(kv_heads * nodes * width),
           value_memory(kv_heads * nodes * width), word_memory(kv_heads * nodes * width), keys((Element*)key_memory.values),
           values((Element*)value_memory.values), weighted((Word*)word_memory.values) {
 #pragma omp parallel
@@ -42,9 +45,10 @@ struct Tree {
 #pragma omp for
             for (Size node = 0; node < nodes; node++)
                 for (Size head = 0; head < kv_heads; head++) {
-                    const Size from = (node * kv_heads + head) * head_dim, to = (head * nodes + node) * width;
-                    rotate(keys + to, key + from, rotations + node * head_dim, head_dim, 1, 1);
-                    memcpy(values + to, value + from, head_dim * sizeof(Element));
+                    const Element* key = key_in(qkv, borrowed_kv, node, head);
+                    const Size to = (head * nodes + node) * width;
+                    prepare(keys + to, key, KEY, node);
+                    memcpy(values + to, key + head_dim, head_dim * sizeof(Element));
                 }
 #pragma omp for
             for (Size row = 0; row < kv_heads * nodes; row++)
@@ -57,8 +61,34 @@ struct Tree {
     }
 
     Size tiles() const { return round_up(nodes - borrowed, QUERIES) / QUERIES; }
-    Size query_at(Size node, Size head) const { return ((node - borrowed) * heads + head) * head_dim; }
     Size kv_head(Size head) const { return head / (heads / kv_heads); }
+    Size output_at(Size node, Size head) const { return ((node - borrowed) * heads + head) * head_dim; }
+    Size query_at(Size node, Size head) const { return ((node - borrowed) * (heads + 2 * kv_heads) + head + 2 * kv_head(head)) * head_dim; }
+
+    // A node's key, or its gradient. The value follows it.
+    template <class T>
+    T* key_in(T* own, T* borrowed_kv, Size node, Size head) const {
+        if (node < borrowed) return borrowed_kv + (node * kv_heads + head) * 2 * head_dim;
+        return own + (((node - borrowed) * kv_heads + head + 1) * (heads / kv_heads + 2) - 2) * head_dim;
+    }
+
+    // Norms and rotates a head, and scales it if it is a query.
+    template <class To>
+    void prepare(To* to, const Element* head, Kind kind, Size node) const {
+        const float *rotation = rotations + node * head_dim, factor = kind == QUERY ? scale : 1;
+        if (!qk_norm) return rotate(to, head, rotation, head_dim, 1, factor);
+        float normed[width];
+        normalize(normed, head, qk_norm + kind * head_dim, head_dim, eps);
+        rotate(to, normed, rotation, head_dim, 1, factor);
+    }
+
+    // It overwrites `of_prepared`, and adds to `of_norm`, which is [2, width].
+    void prepare_backward(Element* of_head, float* of_norm, float* of_prepared, const Element* head, Kind kind, Size node) const {
+        const float *rotation = rotations + node * head_dim, factor = kind == QUERY ? scale : 1;
+        if (!qk_norm) return rotate(of_head, of_prepared, rotation, head_dim, -1, factor);
+        rotate(of_prepared, of_prepared, rotation, head_dim, -1, factor);
+        normalize_backward(of_head, of_norm + kind * width, of_prepared, head, qk_norm + kind * head_dim, head_dim, eps);
+    }
 
     // Calls visit(first key, count) for the nodes that the tile sees, stepping over every other subtree whole.
     template <class Visit>
@@ -80,10 +110,11 @@ struct Tree {
     // One head of a tile, as rows [QUERIES, width] and as columns [width, QUERIES], in words; zero beyond the last node.
     void gather(float* rows, float* columns, const Element* from, Size head, Size first, bool is_query) const {
         memset(rows, 0, QUERIES * width * sizeof(float));
-        for (Size node = first; node < least(first + QUERIES, nodes); node++) {
-            const Element* in = from + query_at(node, head);
-            Lookahead(in + QUERIES * heads * head_dim, 1, 0, head_dim).fetch_all();  // for the next tile
-            if (is_query) rotate(rows + (node - first) * width, in, rotations + node * head_dim, head_dim, 1, scale);
+        const Size stride = (is_query ? heads + 2 * kv_heads : heads) * head_dim;
+        const Element* in = from + (is_query ? query_at(first, head) : output_at(first, head));
+        for (Size node = first; node < least(first + QUERIES, nodes); node++, in += stride) {
+            Lookahead(in + QUERIES * stride, 1, 0, head_dim).fetch_all();  // for the next tile
+            if (is_query) prepare(rows + (node - first) * width, in, QUERY, node);
             else convert(rows + (node - first) * width, in, head_dim);
         }
         for (Size d = 0; d < width; d += LANES)
@@ -113,9 +144,9 @@ struct Tree {
     }
 };
 
-// `normalizers` is [heads, nodes]: the log-sum-exp of each query's scores.
-KERNEL void tree_attention(Element* out, float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim, false);
+// `normalizers` is [heads, own nodes]: the log-sum-exp of each query's scores.
+KERNEL void tree_attention(Element* out, float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, false);
 #pragma omp parallel
     {
         Scratch rows(QUERIES * tree.width), queries(tree.width * QUERIES), sums(tree.width * QUERIES), scores(KEYS * QUERIES);
@@ -125,7 +156,7 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
                 const Size base = tree.kv_head(head) * nodes;
                 Vector peaks[QUERY_VECTORS], totals[QUERY_VECTORS] = {};
                 for (Vector& peak : peaks) peak = splat(-1e30f);
-                tree.gather(rows, queries, query, head, first, true);
+                tree.gather(rows, queries, qkv, head, first, true);
                 memset(sums, 0, head_dim * QUERIES * sizeof(float));
                 tree.for_visible_runs(first, [&](Size start, Size count) {
                     tree.dot(scores, tree.keys + (base + start) * tree.width, count, queries);
@@ -152,15 +183,15 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* quer
                 for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
                     const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
                     for (Size d = 0; d < head_dim; d += LANES)
-                        store(out + tree.query_at(first + q, head) + d, load(rows + q * tree.width + d) * inverse, head_dim - d);
-                    normalizers[head * nodes + first + q] = peaks[q / LANES][q % LANES] + logf(total);
+                        store(out + tree.output_at(first + q, head) + d, load(rows + q * tree.width + d) * inverse, head_dim - d);
+                    normalizers[head * (nodes - borrowed) + first - borrowed + q] = peaks[q / LANES][q % LANES] + logf(total);
                 }
             }
     }
 }
 
-KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element* of_value, const Element* of_out, const Element* out, const float* normalizers, const Element* query, const Element* key, const Element* value, const float* rotations, const int64_t* ends, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(key, value, rotations, ends, nodes, borrowed, heads, kv_heads, head_dim, true);
+KERNEL void tree_attention_backward(Element* of_qkv, Element* of_borrowed_kv, Element* of_qk_norm, const Element* of_out, const Element* out, const float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
+    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, true);
     const Size width = tree.width, tasks = heads * tree.tiles(), threads = least(omp_get_max_threads(), tasks);
     // Each thread takes a fixed run of (head, tile) pairs, and sums for the keys and values in a buffer of its own.
     struct Share {
@@ -168,6 +199,8 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
         float* sums;  // [its kv heads, 2, nodes, width]
     };
     Share* shares = (Share*)alloca(threads * sizeof(Share));
+    Scratch of_norms(threads * 2 * width);  // likewise a sum for each thread
+    memset(of_norms, 0, threads * 2 * width * sizeof(float));
 #pragma omp parallel for
     for (Size thread = 0; thread < threads; thread++) {
         const Size begin = tasks * thread / threads, end = tasks * (thread + 1) / threads;
@@ -179,13 +212,13 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
         for (Size task = begin; task < end; task++) {
             const Size head = task / tree.tiles(), first = borrowed + task % tree.tiles() * QUERIES, base = tree.kv_head(head) * nodes;
             float* of_keys = share.sums + (tree.kv_head(head) - share.first_kv_head) * 2 * nodes * width;
-            tree.gather(query_rows, queries, query, head, first, true);
+            tree.gather(query_rows, queries, qkv, head, first, true);
             tree.gather(incoming_rows, incoming, of_out, head, first, false);
             for (Size q = 0; q < QUERIES; q++) {
                 Vector dots = {};
                 for (Size d = 0; d < head_dim && first + q < nodes; d += LANES)
-                    dots += load(of_out + tree.query_at(first + q, head) + d, head_dim - d) * load(out + tree.query_at(first + q, head) + d, head_dim - d);
-                along[q] = sum_of(dots), normalizer[q] = first + q < nodes ? normalizers[head * nodes + first + q] : 0;
+                    dots += load(of_out + tree.output_at(first + q, head) + d, head_dim - d) * load(out + tree.output_at(first + q, head) + d, head_dim - d);
+                along[q] = sum_of(dots), normalizer[q] = first + q < nodes ? normalizers[head * (nodes - borrowed) + first - borrowed + q] : 0;
             }
             memset(sums, 0, head_dim * QUERIES * sizeof(float));
             tree.for_visible_runs(first, [&](Size start, Size count) {
@@ -202,15 +235,16 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
                 tree.add_to_queries(sums, slopes, base + start, count);
             });
             tree.to_rows(query_rows, sums);
-            for (Size node = first; node < least(first + QUERIES, nodes); node++)
-                rotate(of_query + tree.query_at(node, head), query_rows + (node - first) * width, rotations + node * head_dim, head_dim, -1, tree.scale);
+            for (Size node = first; node < least(first + QUERIES, nodes); node++) {
+                const Size at = tree.query_at(node, head);
+                tree.prepare_backward(of_qkv + at, of_norms + thread * 2 * width, query_rows + (node - first) * width, qkv + at, Tree::QUERY, node);
+            }
         }
     }
-#pragma omp parallel
-    {
+#pragma omp parallel for
+    for (Size thread = 0; thread < threads; thread++) {
         Scratch total(2 * width);
-#pragma omp for
-        for (Size node = 0; node < nodes; node++)
+        for (Size node = nodes * thread / threads; node < nodes * (thread + 1) / threads; node++)
             for (Size head = 0; head < kv_heads; head++) {
                 memset(total, 0, 2 * width * sizeof(float));
                 for (const Share* share = shares; share < shares + threads; share++)
@@ -218,10 +252,12 @@ KERNEL void tree_attention_backward(Element* of_query, Element* of_key, Element*
                         const float* part = share->sums + (((head - share->first_kv_head) * 2 + half) * nodes + node) * width;
                         for (Size d = 0; d < width; d += LANES) store(total + half * width + d, load(total + half * width + d) + load(part + d));
                     }
-                const Size at = (node * kv_heads + head) * head_dim;
-                rotate(of_key + at, total.values, rotations + node * head_dim, head_dim, -1, 1);
-                convert(of_value + at, total + width, head_dim);
+                Element* of_key = tree.key_in(of_qkv, of_borrowed_kv, node, head);
+                tree.prepare_backward(of_key, of_norms + thread * 2 * width, total, tree.key_in(qkv, borrowed_kv, node, head), Tree::KEY, node);
+                convert(of_key + head_dim, total + width, head_dim);
             }
     }
+    for (Size i = 2 * width; i < threads * 2 * width; i++) of_norms[i % (2 * width)] += of_norms[i];
+    for (Size kind = 0; kind < 2 && qk_norm; kind++) convert(of_qk_norm + kind * head_dim, of_norms + kind * width, head_dim);
     for (Size thread = 0; thread < threads; thread++) free(shares[thread].sums);
 }

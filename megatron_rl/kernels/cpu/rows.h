@@ -8,23 +8,27 @@ KERNEL void rms_norm(Element* out, const Element* x, const Element* weight, Size
     for (Size row = 0; row < rows; row++) normalize(out + row * width, x + row * width, weight, width, eps);
 }
 
+// The gradients of `normalize`. It adds to `of_weight`.
+template <class From>
+INLINE void normalize_backward(Element* of_x, float* of_weight, const From* of_out, const Element* x, const Element* weight, Size width, float eps) {
+    const float scale = inverse_rms(x, width, eps);
+    Vector dots = {};
+    for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES) {
+        Vector weighted = load(of_out + i, n) * load(x + i, n) * scale;
+        store(of_weight + i, load(of_weight + i, n) + weighted, n);
+        dots += weighted * load(weight + i, n);
+    }
+    const float along = sum_of(dots) * scale / width;
+    for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES)
+        store(of_x + i, (load(of_out + i, n) * load(weight + i, n) - load(x + i, n) * along) * scale, n);
+}
+
 // `of_weight` is [parts, width] and zero: each part sums its own rows, so that the order of additions is fixed.
 KERNEL void rms_norm_backward(Element* of_x, float* of_weight, const Element* of_out, const Element* x, const Element* weight, Size rows, Size width, Size parts, double eps) {
 #pragma omp parallel for
     for (Size part = 0; part < parts; part++)
-        for (Size row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
-            const Size at = row * width;
-            const float scale = inverse_rms(x + at, width, eps);
-            Vector dots = {};
-            for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES) {
-                Vector weighted = load(of_out + at + i, n) * load(x + at + i, n) * scale;
-                store(of_weight + part * width + i, load(of_weight + part * width + i, n) + weighted, n);
-                dots += weighted * load(weight + i, n);
-            }
-            const float along = sum_of(dots) * scale / width;
-            for (Size i = 0, n = width; n > 0; i += LANES, n -= LANES)
-                store(of_x + at + i, (load(of_out + at + i, n) * load(weight + i, n) - load(x + at + i, n) * along) * scale, n);
-        }
+        for (Size row = rows * part / parts; row < rows * (part + 1) / parts; row++)
+            normalize_backward(of_x + row * width, of_weight + part * width, of_out + row * width, x + row * width, weight, width, eps);
 }
 
 KERNEL void swiglu(Element* out, const Element* gate_up, Size rows, Size width) {

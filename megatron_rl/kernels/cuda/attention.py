@@ -1,7 +1,7 @@
 """Tree attention in Triton, by square tiles of nodes, of which it visits only those where a query sees a key.
 
-Heads are [nodes, heads, head_dim]. The first `borrowed` nodes have no queries. Each sum is one program's, so
-results repeat to the bit.
+Heads are [nodes, heads, head_dim], with values VALUE_STEP heads apart. The first `borrowed` nodes have no queries.
+Each sum is one program's, so results repeat to the bit.
 """
 
 import triton
@@ -26,6 +26,7 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
@@ -41,7 +42,7 @@ def attend(
     for index in range(tl.load(tile_counts + tile)):
         seen = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
         keys = _load_heads(key, seen * KV_HEADS + kv_head, seen < nodes, HEAD_DIM, WIDTH)
-        values = _load_heads(value, seen * KV_HEADS + kv_head, seen < nodes, HEAD_DIM, WIDTH)
+        values = _load_heads(value, (seen * KV_HEADS + kv_head) * VALUE_STEP, seen < nodes, HEAD_DIM, WIDTH)
         stops = tl.load(ends + seen, mask=seen < nodes, other=0)
         scores = _masked(_dot(queries, tl.trans(keys)) * scale, asking[:, None], seen[None, :], stops[None, :])
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -71,6 +72,7 @@ def query_gradients(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
@@ -88,7 +90,7 @@ def query_gradients(
     for index in range(tl.load(tile_counts + tile)):
         seen = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
         keys = _load_heads(key, seen * KV_HEADS + kv_head, seen < nodes, HEAD_DIM, WIDTH)
-        values = _load_heads(value, seen * KV_HEADS + kv_head, seen < nodes, HEAD_DIM, WIDTH)
+        values = _load_heads(value, (seen * KV_HEADS + kv_head) * VALUE_STEP, seen < nodes, HEAD_DIM, WIDTH)
         stops = tl.load(ends + seen, mask=seen < nodes, other=0)
         scores = _masked(_dot(queries, tl.trans(keys)) * scale, asking[:, None], seen[None, :], stops[None, :])
         slopes = tl.exp(scores - normalizer[:, None]) * (_dot(incoming, tl.trans(values)) - along[:, None])
@@ -115,6 +117,7 @@ def key_gradients(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
@@ -124,7 +127,7 @@ def key_gradients(
     seen = tile * TILE + tl.arange(0, TILE)
     own, stops = seen * KV_HEADS + kv_head, tl.load(ends + seen, mask=seen < nodes, other=0).to(tl.int32)
     keys = _load_heads(key, own, seen < nodes, HEAD_DIM, WIDTH)
-    values = _load_heads(value, own, seen < nodes, HEAD_DIM, WIDTH)
+    values = _load_heads(value, own * VALUE_STEP, seen < nodes, HEAD_DIM, WIDTH)
     key_sums, value_sums = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
     for first in range(tl.maximum(tile * TILE, borrowed) * GROUP, tl.max(stops, 0) * GROUP, TILE):
         pairs = first + tl.arange(0, TILE)  # of a node and one of this key's query heads

@@ -19,25 +19,14 @@ def swiglu_backward(of_gate_up, of_output, gate_up, WIDTH: tl.constexpr, LANES: 
 
 
 @triton.jit
-def rotate(
-    output,
-    heads,
-    rotations,
-    direction,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-):
-    """Rotary embedding, which direction -1 undoes."""
-    node, rows, dims = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    places, real = (node * HEADS + rows) * 2 * HALF + dims, (rows < HEADS) & (dims < HALF)
-    first = tl.load(heads + places, mask=real).to(tl.float32)
-    second = tl.load(heads + places + HALF, mask=real).to(tl.float32)
-    rotation = rotations + node * 2 * HALF + dims
-    cos, sin = tl.load(rotation, mask=dims < HALF), tl.load(rotation + HALF, mask=dims < HALF) * direction
-    tl.store(output + places, first * cos - second * sin, mask=real)
-    tl.store(output + places + HALF, second * cos + first * sin, mask=real)
+def sum_rows(sums, rows, places, TERMS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr):
+    node, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    total = tl.zeros([LANES], tl.float32)
+    for term in tl.static_range(TERMS):
+        row = tl.load(places + node * TERMS + term)
+        real = columns < tl.where(row < 0, 0, WIDTH)
+        total += tl.load(rows + row * WIDTH + columns, mask=real, other=0.0).to(tl.float32)
+    tl.store(sums + node * WIDTH + columns, total, mask=columns < WIDTH)
 
 
 @_for_any_chunk

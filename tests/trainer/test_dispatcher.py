@@ -1,0 +1,58 @@
+"""Sums over a token's experts."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron_rl.backend import dispatcher, layers
+from megatron_rl.kernels.cuda import TritonKernels
+from tests.support.device import DEVICE
+from tests.support.tiny_models import load_reference
+from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss
+
+ACTIVE = 4
+
+
+@pytest.fixture
+def folder(tiny_model):
+    return tiny_model("qwen3_moe", num_experts=8, num_experts_per_tok=ACTIVE)
+
+
+def test_outputs_and_gradients_are_summed_in_fp32_in_the_order_of_experts(make_learner, folder):
+    sender = make_learner(folder, torch.bfloat16).policy.model.decoder.layers[0].mlp.token_dispatcher
+    torch.manual_seed(0)
+    tokens = torch.randn(50, 1, 64).to(DEVICE, torch.bfloat16).requires_grad_()
+    chosen = torch.rand(50, 8).argsort(1).to(DEVICE) < ACTIVE
+    # For each token and expert, of such different sizes that the order of additions shows.
+    terms = (torch.randn(50, 8, 64) * 2.0 ** torch.randint(-12, 12, (50, 8, 64))).to(DEVICE, torch.bfloat16)
+    terms[:, 1] = -terms[:, 0]
+    expected = sum((terms.float() * chosen[..., None]).unbind(1)).bfloat16()[:, None]
+    by_expert = terms.transpose(0, 1)[chosen.T]
+
+    copies, _ = sender.dispatch_preprocess(tokens, chosen, chosen.float())
+    assert torch.equal(sender.combine_postprocess(by_expert), expected)
+    assert torch.equal(torch.autograd.grad(copies, tokens, by_expert)[0], expected)
+
+
+def test_a_mixture_uses_no_operation_that_a_gpu_does_with_atomic_additions(make_learner, folder):
+    names = set()
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            names.add(operation.__name__.partition(".")[0].rstrip("_"))
+            return operation(*arguments, **options or {})
+
+    mixture = make_learner(folder, torch.bfloat16).policy.model.decoder.layers[0].mlp
+    with Names():
+        mixture(torch.randn(20, 1, 64).to(DEVICE, torch.bfloat16).requires_grad_())[0].sum().backward()
+    assert "index_select" in names and not names & {"scatter_add", "index_add", "index_put", "scatter_reduce"}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
+def test_a_mixtures_update_through_the_gpus_kernels(make_learner, folder, monkeypatch):
+    for module in (layers, dispatcher):
+        monkeypatch.setattr(module, "choose_kernels", lambda *_: TritonKernels())
+    reference, learner = load_reference(folder), make_learner(folder)
+    groups = [group_of(episode(reference, [1, 2, 3], [4, 5]), episode(reference, [1, 2, 3], [6, 7, 8]))]
+    learner.update(1, groups, [[1, -1]])
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -1]])))
