@@ -89,9 +89,11 @@ class Kernels:
     def attend_backward(
         self, inputs: AttentionInputs, output: torch.Tensor, normalizers: torch.Tensor, of_output: torch.Tensor
     ) -> AttentionGradients:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs[:3] if tensor is not None]
+        qkv, borrowed = (heads.detach().requires_grad_() for heads in (inputs.qkv, inputs.borrowed))
+        qk_norm = None if inputs.qk_norm is None else inputs.qk_norm.detach().requires_grad_()
+        leaves = [tensor for tensor in (qkv, borrowed, qk_norm) if tensor is not None]
         with torch.enable_grad():
-            query, key, value = _split_heads(inputs._replace(**dict(zip(inputs._fields, leaves, strict=False))))
+            query, key, value = _split_heads(inputs._replace(qkv=qkv, borrowed=borrowed, qk_norm=qk_norm))
         of_output, output, normalizers = (
             _heads_first(own, len(inputs.ends)) for own in (of_output, output, normalizers)
         )

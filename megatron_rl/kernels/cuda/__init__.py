@@ -14,7 +14,7 @@ from megatron_rl.kernels.cuda.rows import softmax_gradient, softmax_statistics, 
 from megatron_rl.kernels.reference import AttentionGradients, AttentionInputs, Kernels, SoftmaxGradient
 
 _COLUMNS = 1024  # for each program
-_HEADS = 16  # for each program
+_HEAD_VALUES = 4096  # for each program
 _LOGITS = 4096  # at a time
 
 
@@ -103,19 +103,13 @@ def _split_backward(
 
 
 def _programs(heads: torch.Tensor) -> int:
-    return triton.cdiv(heads.shape[:3].numel(), _HEADS)
+    return triton.cdiv(heads.shape[:3].numel() * triton.next_power_of_2(heads.shape[3]), _HEAD_VALUES)
 
 
 def _split_arguments(heads: torch.Tensor, first_node: int, inputs: AttentionInputs) -> tuple[Any, ...]:
     nodes, kv_heads, slots, head_dim = heads.shape
-    sizes = (
-        nodes * kv_heads * slots,
-        kv_heads,
-        slots - 2,
-        head_dim // 2,
-        _HEADS,
-        triton.next_power_of_2(head_dim // 2),
-    )
+    width = triton.next_power_of_2(head_dim)
+    sizes = (nodes * kv_heads * slots, kv_heads, slots - 2, head_dim // 2, _HEAD_VALUES // width, width // 2)
     return heads, inputs.qk_norm, inputs.rotations[first_node:], float(inputs.eps), *sizes
 
 
