@@ -137,7 +137,7 @@ def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
     ("kv_heads", "group", "head_dim", "normed", "borrows"),
     [(2, 4, 128, True, False), (1, 7, 128, False, False), (2, 2, 128, True, True), (3, 1, 24, True, True)],
 )
-def test_self_attention_equals_norm_rope_and_a_dense_mask(build, kv_heads, group, head_dim, normed, borrows):
+def test_trainer_kernel_self_attention_equals_a_dense_mask(build, kv_heads, group, head_dim, normed, borrows):
     kernels, dtype, _ = build
     turns = [Turn([1] * 37, [first] * length, [], "stop") for first, length in ((2, 35), (3, 9), (4, 2))]
     ends = pack([TrainedTurn(turn, 0) for turn in turns]).subtree_ends

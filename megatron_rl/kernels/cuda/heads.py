@@ -4,6 +4,9 @@
 are each [nodes, heads, 2 * HALF]. Borrowed nodes have a GROUP of 0.
 """
 
+# Triton reads a program's annotations as its own types.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
