@@ -1,6 +1,5 @@
 """References to the user's code, and to libraries that are not installed by default."""
 
-import hashlib
 import importlib
 import importlib.util
 import re
@@ -11,6 +10,8 @@ from types import ModuleType
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo
+
+from rollout.user_files import spec_of
 
 
 def resolve_path(text: str, info: ValidationInfo) -> Path:
@@ -75,17 +76,14 @@ def _import(where: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Named after the whole path, so that two reward.py files, or a user's math.py, displace nothing.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # the file may import its neighbours
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
+    spec = spec_of(path)
+    if spec.name in sys.modules:
+        return sys.modules[spec.name]
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    assert spec.loader is not None
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no stale bytecode after a quick edit
+        spec.loader.exec_module(module)
     except BaseException:
-        del sys.modules[name]
+        del sys.modules[spec.name]
         raise
     return module
