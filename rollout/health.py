@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rollout.config import EnvironmentConfig, RolloutConfig
+from rollout.errors import TooManyUnscored as TooManyUnscored
 from rollout.trajectory import Group, Trajectory
 from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut
 
@@ -14,10 +15,6 @@ _MIN_SAMPLES_TO_JUDGE = 16
 _MIN_GROUPS_TO_JUDGE = 4
 _MAX_TOO_LONG_IN_A_ROW = 100
 _COMMON_SHARE = 0.05
-
-
-class TooManyUnscored(RuntimeError):
-    """The graders, the agent or the prompts are broken, so training would be a waste."""
 
 
 def why_unscored(groups: Iterable[Group]) -> str:

@@ -1,17 +1,32 @@
 """Runs the user's coroutines on a loop of their own, so that a blocking call in one cannot stall the rollouts."""
 
 import asyncio
+import concurrent.futures
+import itertools
+import logging
 import math
+import os
+import sys
 import threading
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from rollout.errors import TooManyUnscored
+from rollout.programs import Programs, exit_if_forked
 from rollout.shortening import both_ends
+from rollout.threads import LoopWithSpareThreads
+
+logger = logging.getLogger("rollout")
 
 T = TypeVar("T")
+BLOCKED_SECONDS = 30.0
 _CLEANUP_SECONDS = 5.0
+_PROGRAM_GRACE_SECONDS = 2.0
+_NOT_THE_USERS = (threading.__file__, f"{Path(asyncio.__file__).parent}/", f"{Path(__file__).parent}/")
+_BLOCKING_ADVICE = "Move the call into `asyncio.to_thread` or a subprocess. It stands here"
 
 
 def in_brief(cause: str) -> str:
@@ -51,35 +66,127 @@ def as_reward(value: object) -> float:
 
 class UserLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = LoopWithSpareThreads()
         self._thread = threading.Thread(target=self._serve, name="user code", daemon=True)
+        self._closing = False
+        self._stuck: TooManyUnscored | None = None
 
     async def __aenter__(self) -> Self:
         self._thread.start()
+        self._watcher = asyncio.create_task(self._warn_when_blocked())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        await asyncio.to_thread(self._thread.join, _CLEANUP_SECONDS)
+        self._watcher.cancel()
+        self._loop.call_soon_threadsafe(self._stop)
+        if not self._stuck:
+            await asyncio.to_thread(self._thread.join, _CLEANUP_SECONDS)
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Whatever the coroutine raises comes back as UserCodeFailed. Cancelling this cancels it."""
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(coroutine), self._loop))
+        """Whatever the coroutine raises comes back as UserCodeFailed.
+
+        Cancelling this cancels it and ends its programs. If the loop stays blocked even so, nothing could ever be
+        scored again, and TooManyUnscored is raised.
+        """
+        if self._stuck:
+            coroutine.close()
+            raise self._stuck
+        programs, ended = Programs(), _flag()
+
+        async def tracked() -> T:
+            programs.track()
+            try:
+                return await guarded(coroutine)
+            finally:
+                ended.set_result(None)
+
+        call = asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+        outcome = asyncio.wrap_future(call)
+        try:
+            await asyncio.wait([outcome])
+        except asyncio.CancelledError:
+            running = programs.find_running()  # first: the user's own clean-up may leave orphans
+            outcome.cancel()
+            try:
+                if running:
+                    await asyncio.wait([asyncio.wrap_future(ended)], timeout=_PROGRAM_GRACE_SECONDS)
+            finally:
+                programs.kill()
+            await self._fail_if_blocked()
+            raise
+        if outcome.cancelled():
+            raise Unscorable("was cancelled by code on its own event loop")
+        return outcome.result()
+
+    async def _fail_if_blocked(self) -> None:
+        if not self._stuck and (stack := await self._where_blocked()):
+            self._stuck = TooManyUnscored(
+                "an agent, environment or async reward still blocks the event loop that they all share, "
+                f"{BLOCKED_SECONDS:g} s after a time limit ran out. {_BLOCKING_ADVICE}:\n{stack}"
+            )
+        if self._stuck:
+            raise self._stuck from None
+
+    async def _warn_when_blocked(self) -> None:
+        while not (stack := await self._where_blocked()):
+            await asyncio.sleep(1)
+        logger.warning(
+            "an agent, environment or async reward has held up all the others for %g s. %s:\n%s",
+            *(BLOCKED_SECONDS, _BLOCKING_ADVICE, stack),
+        )
+
+    async def _where_blocked(self) -> str | None:
+        """The stack, once one task has kept the loop for BLOCKED_SECONDS. None as soon as the loop answers."""
+        self._loop.call_soon_threadsafe((answer := _flag()).set_result, None)
+        answered = asyncio.wrap_future(answer)
+        while True:
+            running = asyncio.current_task(self._loop)
+            await asyncio.wait([answered], timeout=BLOCKED_SECONDS)
+            if answer.done():
+                return None
+            if asyncio.current_task(self._loop) is running:
+                frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
+                own = itertools.dropwhile(lambda frame: frame.filename.startswith(_NOT_THE_USERS), frames)
+                return "".join(traceback.format_list(list(own) or frames)).rstrip()
+
+    def _stop(self) -> None:
+        self._closing = True
+        self._loop.stop()
 
     def _serve(self) -> None:
-        self._loop.run_forever()
+        pid = os.getpid()
+        while not self._closing:
+            try:
+                self._loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:  # whoever awaits the task that raised it gets it too
+                exit_if_forked(pid, error)
         if cleaning_up := asyncio.all_tasks(self._loop):
-            self._loop.run_until_complete(asyncio.wait(cleaning_up, timeout=_CLEANUP_SECONDS))
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_until_complete(asyncio.wait(cleaning_up, timeout=_CLEANUP_SECONDS))
         self._loop.close()
 
 
-async def _guarded(coroutine: Coroutine[Any, Any, T]) -> T:
+def _flag() -> concurrent.futures.Future[None]:
+    """One thread sets it, and another can await it."""
+    flag: concurrent.futures.Future[None] = concurrent.futures.Future()
+    flag.set_running_or_notify_cancel()
+    return flag
+
+
+async def guarded(call: Awaitable[T]) -> T:
+    """Turns whatever the user's code raises into UserCodeFailed."""
+    pid = os.getpid()
     try:
-        return await coroutine
+        result = await call
     except UserCodeFailed:
         raise
-    except BaseException as error:  # SystemExit too, which would otherwise end the loop
+    except BaseException as error:  # SystemExit too
+        exit_if_forked(pid, error)
+        if isinstance(error, GeneratorExit):  # the loop has closed with this call unfinished
+            raise
         task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError | GeneratorExit) and (task is None or task.cancelling()):
+        if isinstance(error, asyncio.CancelledError) and (task is None or task.cancelling()):
             raise
         raise UserCodeFailed(describe(error)) from error
+    exit_if_forked(pid)
+    return result

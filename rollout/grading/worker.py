@@ -1,23 +1,20 @@
 """The process that runs blocking reward functions, on its main thread so that their signal handlers work."""
 
 import asyncio
-import ctypes
 import functools
 import inspect
 import os
 import pickle
-import signal
 import struct
 import sys
-import threading
-import time
 
 from rollout.grading.calls import Call
+from rollout.grading.keeper import fork_worker
 from rollout.plugins import load_object
+from rollout.programs import exit_if_forked
 from rollout.user_code import describe
 
 FRAME_LENGTH = struct.Struct("!Q")
-_PR_SET_PDEATHSIG = 1
 
 
 def frame(value: object) -> bytes:
@@ -27,15 +24,15 @@ def frame(value: object) -> bytes:
 
 
 def main(parent: int) -> None:
-    _die_with(parent)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    fork_worker(parent)
     # The pipes move aside, so that a grader that prints or reads cannot corrupt them.
     calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    load = functools.cache(load_object)
+    load, pid = functools.cache(load_object), os.getpid()
 
     def send(value: object) -> None:
+        exit_if_forked(pid)
         sys.stdout.flush()
         results.write(frame(value))
         results.flush()
@@ -48,16 +45,5 @@ def main(parent: int) -> None:
             result = function(*call.args, **call.kwargs)
             send(call.scores(asyncio.run(result) if inspect.iscoroutine(result) else result))
         except BaseException as error:
+            exit_if_forked(pid, error)
             send(call.failed(describe(error)))
-
-
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":  # works even while a grader holds the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,77 @@
+"""The processes that the user's code starts: ending them with their call, and keeping a fork out of our code."""
+
+import functools
+import os
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import psutil
+
+_CURRENT: ContextVar["Programs"] = ContextVar("programs")
+
+
+class Programs:
+    """What one call in this process has started through `subprocess`, which asyncio uses too."""
+
+    def __init__(self) -> None:
+        self._processes: list[psutil.Process] = []
+
+    def track(self) -> None:
+        """From here on, in this task and in the tasks and threads that inherit its context."""
+        _hook_popen()
+        _CURRENT.set(self)
+
+    def add(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._processes.append(psutil.Process(pid))
+
+    def find_running(self) -> set[psutil.Process]:
+        """With their descendants, which stay known even if their parents end."""
+        running = {process for process in self._processes if process.is_running()}
+        for process in list(running):
+            with suppress(psutil.Error):
+                running.update(process.children(recursive=True))
+        self._processes.extend(running.difference(self._processes))
+        return running
+
+    def kill(self) -> None:
+        for process in self.find_running():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@functools.cache
+def _hook_popen() -> None:
+    """All calls share this process, so only the moment of the start tells whose child a program is."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_and_note(self: subprocess.Popen[Any], *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        if programs := _CURRENT.get(None):
+            programs.add(self.pid)
+
+    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign]
+
+
+def exit_if_forked(caller_pid: int, error: BaseException | None = None) -> None:
+    """A child of `os.fork` that comes back out of the user's code ends, as it would at the end of a script."""
+    if os.getpid() == caller_pid:
+        return
+    status = int(error is not None)
+    try:
+        if not isinstance(error, SystemExit):
+            if error is not None:
+                traceback.print_exception(error)
+        elif isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            print(error.code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
