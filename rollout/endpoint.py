@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from rollout.open_files import max_server_connections
 from rollout.trajectory import Message, Turn
 
 RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
@@ -129,11 +130,13 @@ class Endpoint:
 
 @asynccontextmanager
 async def open_endpoint(url: str, api_key: str | None, model: str, exact_tokens: bool) -> AsyncIterator[Endpoint]:
+    """`exact_tokens` marks our own server, which is reached directly. Others may lie behind the user's proxy."""
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # shorter than servers keep an idle socket
+        # Idle sockets close sooner than servers close them.
+        connector=aiohttp.TCPConnector(limit=max_server_connections(), keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(sock_connect=30),  # a generation may take minutes
-        trust_env=not _is_loopback(urlsplit(url).hostname or ""),
+        trust_env=not exact_tokens and not _is_loopback(urlsplit(url).hostname or ""),
     ) as session:
         yield Endpoint(session, url, model, exact_tokens)
 

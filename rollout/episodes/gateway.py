@@ -3,46 +3,30 @@
 import asyncio
 import importlib
 import json
-import logging
 import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from hypercorn.asyncio import serve
-from hypercorn.config import Config
+from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from quart import Quart, Response, request
 
 from rollout.endpoint import EndpointError, RequestRefused
+from rollout.episodes.messages import MessageShape, first_fault
 from rollout.episodes.recorder import LimitReached, Recorder
 from rollout.health import Health
+from rollout.open_files import max_agent_calls
 
+_MAX_BODY_BYTES = 32 << 20
 # The trainer must know the distribution that each token came from, so an agent cannot change it.
 _SET_BY_THE_RUN = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("logit_bias", "frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
-
-
-class _Part(BaseModel):
-    text: str = ""
-
-
-class _Function(BaseModel):
-    name: str
-
-
-class _ToolCall(BaseModel):
-    function: _Function
-
-
-class _Message(BaseModel):
-    content: str | list[_Part] | None = None
-    tool_calls: list[_ToolCall] | None = None
+_Prompt = str | Annotated[list[int], Field(min_length=1)]
 
 
 class _Request(BaseModel):
@@ -50,8 +34,8 @@ class _Request(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    messages: list[_Message] | None = Field(None, min_length=1)
-    prompt: str | None = None
+    messages: list[MessageShape] | None = Field(None, min_length=1)
+    prompt: _Prompt | Annotated[list[_Prompt], Field(min_length=1)] | None = None
     n: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -77,26 +61,22 @@ class Gateway:
     def __init__(self, model: str) -> None:
         self._model = model
         self._lines: dict[str, Line] = {}
-        self._stopping = asyncio.Event()
+        self.call_slots = asyncio.Semaphore(max_agent_calls())  # for the agents' clients, on the user's loop
 
     async def __aenter__(self) -> Self:
-        app = Quart(__name__)
-        app.config.update(RESPONSE_TIMEOUT=None, BODY_TIMEOUT=None)
-        app.add_url_rule("/episodes/<episode>/v1/<path:route>", view_func=self._handle, methods=["GET", "POST"])
-        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_route("*", "/episodes/{episode}/v1/{route:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+        await self._runner.setup()
+        listener = socket.create_server(("127.0.0.1", 0))
         self._origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        config = Config()
-        config.bind, config.backlog = [f"fd://{listener.detach()}"], 4096
-        config.errorlog, config.graceful_timeout = logging.getLogger(__name__), 2
-        config.keep_alive_timeout = 3600  # closing an idle socket races with an agent that reuses it
-        self._server = asyncio.create_task(serve(app, config, shutdown_trigger=self._stopping.wait))
+        await web.SockSite(self._runner, listener, backlog=4096).start()
         _bypass_proxies_for_loopback()
         await asyncio.to_thread(importlib.import_module, "openai")  # now, and not in the first episode's time
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._stopping.set()
-        await self._server
+        await self._runner.cleanup()
 
     @asynccontextmanager
     async def admit(self, recorder: Recorder, health: Health) -> AsyncIterator[Line]:
@@ -110,10 +90,20 @@ class Gateway:
             for call in line.calls:  # the agent did not wait for these, so they earned nothing
                 call.cancel()
 
-    async def _handle(self, episode: str, route: str) -> Response:
-        data, line = await request.get_data(), self._lines.get(episode)
+    async def _handle(self, request: web.Request) -> web.Response:
+        response = await self._answer(request)
+        # An idle connection would hold two descriptors, and closing it later races with an agent that reuses it.
+        response.force_close()
+        return response
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        try:
+            data = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"The body is over the limit of {_MAX_BODY_BYTES} bytes.", "invalid_request")
+        line, route = self._lines.get(request.match_info["episode"]), request.match_info["route"]
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if line is None or not secrets.compare_digest(key.encode(), line.api_key.encode()):
+        if line is None or not secrets.compare_digest(key.encode(errors="replace"), line.api_key.encode()):
             return _error(401, "This key does not belong to a running episode.", "invalid_api_key")
         if route == "models":
             model = {"id": self._model, "object": "model", "created": 0, "owned_by": "megatron-rl"}
@@ -123,29 +113,34 @@ class Gateway:
         try:
             fields = _Request.model_validate_json(data)
         except ValidationError as error:
-            fault = error.errors()[0]
-            return _error(400, f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}", "invalid_request")
-        if getattr(fields, needed := "prompt" if route == "completions" else "messages") is None:
+            return _error(400, first_fault(error), "invalid_request")
+        needed, other = ("prompt", "messages") if route == "completions" else ("messages", "prompt")
+        if getattr(fields, needed) is None:
             return _error(400, f"`{needed}` is required.", "invalid_request")
+        body = json.loads(data)
+        body.pop(other, None)
         call = asyncio.current_task()
         assert call is not None
         line.calls.add(call)
         try:
-            return await _forward(line, json.loads(data), fields)
+            return await _forward(line, body, fields)
         finally:
             line.calls.discard(call)
 
 
-async def _forward(line: Line, body: dict[str, Any], fields: _Request) -> Response:
+async def _forward(line: Line, body: dict[str, Any], fields: _Request) -> web.Response:
     if overridden := [name for name in _SET_BY_THE_RUN if body.pop(name, None) is not None]:
         line.health.warn_once("sampling", f"the run's sampling settings override the agent's {', '.join(overridden)}")
     for name in ("stream", "stream_options", "max_tokens", "max_completion_tokens"):
         body.pop(name, None)
     try:
-        completion = await line.recorder.complete(body, fields.max_completion_tokens or fields.max_tokens)
+        max_tokens = fields.max_completion_tokens or fields.max_tokens
+        answer = _joined([(await line.recorder.complete(it, max_tokens)).body for it in _one_prompt_each(body)])
     except LimitReached as limit:
-        code = "context_length_exceeded" if str(limit) == "context_limit" else str(limit)
-        return _error(400, f"The episode has reached its {str(limit).replace('_', ' ')}.", code)
+        message = f"The episode has reached its {str(limit).replace('_', ' ')}."
+        if str(limit) == "context_limit":  # LiteLLM knows an overflow by OpenAI's words alone
+            return _error(400, f"This model's maximum context length is exceeded. {message}", "context_length_exceeded")
+        return _error(400, message, str(limit))
     except RequestRefused as error:
         return _error(error.status, str(error), error.code)
     except EndpointError as error:
@@ -153,10 +148,27 @@ async def _forward(line: Line, body: dict[str, Any], fields: _Request) -> Respon
             line.broken.set_result(error)
         return _error(503, str(error), "engine_unavailable")
     if not fields.stream:
-        return _json(completion.body)
-    chunks = _chunks(completion.body, bool((fields.stream_options or {}).get("include_usage")))
+        return _json(answer)
+    chunks = _chunks(answer, bool((fields.stream_options or {}).get("include_usage")))
     events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-    return Response(f"{events}data: [DONE]\n\n", content_type="text/event-stream")
+    return web.Response(text=f"{events}data: [DONE]\n\n", content_type="text/event-stream")
+
+
+def _one_prompt_each(body: dict[str, Any]) -> list[dict[str, Any]]:
+    if isinstance(prompts := body.get("prompt"), list) and not isinstance(prompts[0], int):
+        return [body | {"prompt": prompt} for prompt in prompts]
+    return [body]
+
+
+def _joined(answers: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(answers) == 1:
+        return answers[0]
+    choices = [it for answer in answers for it in sorted(answer["choices"], key=lambda choice: choice["index"])]
+    counts = ("prompt_tokens", "completion_tokens", "total_tokens")
+    return answers[0] | {
+        "choices": [choice | {"index": index} for index, choice in enumerate(choices)],
+        "usage": {name: sum((answer.get("usage") or {}).get(name, 0) for answer in answers) for name in counts},
+    }
 
 
 def _chunks(body: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
@@ -179,11 +191,11 @@ def _chunks(body: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
         yield envelope | {"choices": [], "usage": body.get("usage")}
 
 
-def _json(body: object, status: int = 200) -> Response:
-    return Response(json.dumps(body), status, content_type="application/json")
+def _json(body: object, status: int = 200) -> web.Response:
+    return web.json_response(body, status=status)
 
 
-def _error(status: int, message: str, code: object) -> Response:
+def _error(status: int, message: str, code: object) -> web.Response:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return _json({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)
 

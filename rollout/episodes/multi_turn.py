@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig
 from rollout.data.columns import Columns
+from rollout.endpoint import RequestRefused
 from rollout.episodes.player import Assignment, Services
 from rollout.episodes.recorder import Recorder
 from rollout.health import Health
 from rollout.trajectory import Row, Trajectory
-from rollout.user_code import UserCodeFailed, in_brief
+from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, in_brief
 
 
 class MultiTurnPlayer(ABC):
@@ -32,20 +33,40 @@ class MultiTurnPlayer(ABC):
 
     async def _episode(self, assignment: Assignment, member: int, services: Services) -> Trajectory:
         recorder = Recorder(services.endpoint, self.config, assignment.sampling_of(member))
-        reward, error, seconds = None, None, self.config.episode_seconds
+        failure: UserCodeFailed | None = None
         try:
-            async with asyncio.timeout(seconds):
-                reward = await self.play_episode(assignment.row, recorder, services)
-            end_reason = recorder.limit or "done"
-        except TimeoutError:  # unscored, because time depends on the machine's load as much as on the model
-            end_reason = "time_limit"
-            self.health.warn_once(end_reason, f"an episode ran past `episode_seconds` ({seconds:g}) and is unscored")
-        except UserCodeFailed as failure:
-            end_reason, error = "error", in_brief(f"{self.culprit} {failure}")
-            self.health.explain_failure("episode_errors", self.culprit, str(failure))
+            async with services.episode_slots:
+                reward = await self._play_in_time(assignment.row, recorder, services)
+        except UserCodeFailed as error:
+            failure = error
         if recorder.too_long and not recorder.turns:
             raise recorder.too_long
-        self.health.record_sample(failed=end_reason == "error")
-        if end_reason.endswith("_limit"):
-            self.health.counts[end_reason] += 1
-        return Trajectory(recorder.turns, recorder.messages, reward if recorder.turns else None, end_reason, {}, error)
+        end_reason, cause = recorder.limit or "done", None
+        if failure is not None:
+            end_reason = "time_limit" if isinstance(failure, UserCodeTimedOut) else "error"
+            cause = in_brief(f"{self.culprit} {failure}")
+            if not recorder.turns:  # there is no reply to reward
+                failure = Unscorable(str(failure))
+            counter = "episode_errors" if end_reason == "error" else end_reason
+            reward = self.health.reward_for(failure, counter, self.culprit, self.config)
+        elif recorder.limit:
+            self.health.counts[recorder.limit] += 1
+        self.health.record_sample(failed=failure is not None and reward is None)
+        return Trajectory(recorder.turns, recorder.messages, reward if recorder.turns else None, end_reason, {}, cause)
+
+    async def _play_in_time(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+        seconds = self.config.episode_seconds
+        episode = asyncio.create_task(self.play_episode(row, recorder, services))
+        try:
+            in_time, _ = await asyncio.wait([episode], timeout=seconds)
+            where = "while it waited for the model" if recorder.awaits_model else "in its own code"
+        finally:
+            episode.cancel()
+            (outcome,) = await asyncio.gather(episode, return_exceptions=True)
+        if isinstance(outcome, RequestRefused):
+            raise UserCodeFailed(f"made a request that the server refused: {outcome}") from outcome
+        if not in_time and not isinstance(outcome, Exception):
+            raise UserCodeTimedOut(f"ran past `episode_seconds` ({seconds:g} s) {where}")
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollout.config import EnvironmentConfig
 from rollout.endpoint import Completion, ContextExceeded, Endpoint, Reply, Sampling
+from rollout.episodes.messages import storable
 from rollout.episodes.player import request_fields
 from rollout.schedule import derive_seed
 from rollout.trajectory import Message, Turn
@@ -31,9 +32,13 @@ class Recorder:
         self._by_conversation: dict[int, _Exchange] = {}
         self._occurrences: Counter[int] = Counter()
         self._calls = self._tokens = self._in_flight = 0
-        self._overlapped = False
+        self.overlapped = False  # calls were made in parallel, so the order of their arrival means nothing
         self.limit: str | None = None
         self.too_long: ContextExceeded | None = None
+
+    @property
+    def awaits_model(self) -> bool:
+        return self._in_flight > 0
 
     @property
     def turns(self) -> list[Turn]:
@@ -42,12 +47,15 @@ class Recorder:
     @property
     def messages(self) -> list[Message]:
         """The last conversation, with its reply."""
-        return [*last.history, last.reply.message] if self._exchanges and (last := self._ordered()[-1]) else []
+        if not self._exchanges:
+            return []
+        last = self._ordered()[-1]
+        return storable([*last.history, last.reply.message])
 
     async def complete(self, request: dict[str, Any], max_tokens: int | None = None) -> Completion:
-        """Samples with the run's settings. `request` has plain messages, or a raw prompt."""
+        """Samples with the run's settings. `request` has plain messages, or one raw prompt as text or ids."""
         request = self._with_settings(request)
-        history: list[Message] = request.get("messages") or [{"role": "user", "content": request.get("prompt")}]
+        history: list[Message] = request.get("messages") or [{"role": "user", "content": str(request["prompt"])}]
         key = derive_seed(request.get("tools") or None, request.get("chat_template_kwargs"))
         outgoing = []
         for message in history:
@@ -60,7 +68,10 @@ class Recorder:
         allowed = self._reserve(max_tokens, choices)
         self._occurrences[key] += 1
         sampling = replace(self._sampling, seed=derive_seed(self._sampling.seed, key, occurrence), max_tokens=allowed)
-        self._overlapped |= self._in_flight > 0
+        if self._in_flight:
+            self.overlapped = True
+        if not self.overlapped:
+            self.limit = None  # an agent that shortens its history and goes on was not ended by the limit
         self._in_flight += 1
         try:
             completion = await self._endpoint.complete(request, sampling)
@@ -114,7 +125,7 @@ class Recorder:
         return message | restored | ids
 
     def _ordered(self) -> list[_Exchange]:
-        return sorted(self._exchanges, key=lambda it: it.order) if self._overlapped else self._exchanges
+        return sorted(self._exchanges, key=lambda it: it.order) if self.overlapped else self._exchanges
 
 
 def _extend(conversation: int, message: Message) -> int:

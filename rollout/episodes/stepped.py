@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
+
 from rollout.config import EnvironmentConfig
 from rollout.environment import Environment, Split, Step
+from rollout.episodes.messages import MessageShape, first_fault, storable
 from rollout.episodes.multi_turn import MultiTurnPlayer
 from rollout.episodes.player import Services
 from rollout.episodes.recorder import LimitReached, Recorder
@@ -79,19 +82,30 @@ class _Episode:
         self._environment = self._player.create()
         opening = await self._environment.reset(copy.deepcopy(row))
         self.toolbox = Toolbox(self._environment.tools)
-        return as_messages(opening)
+        return _checked(opening)
 
     async def answer(self, reply: Message) -> list[Message]:
         """No messages means that the episode is done."""
         assert self._environment is not None
         if results := await self.toolbox.answer(reply):
-            return results
+            return storable(results)
         step = await self._environment.step(copy.deepcopy(reply))
         if not isinstance(step, Step) or not (step.done or step.messages):
             raise UserCodeFailed(f"answered with {step!r:.200}, not a Step that has messages or is done")
         self.reward += as_reward(step.reward)
-        return [] if step.done else as_messages(step.messages)
+        return [] if step.done else _checked(step.messages)
 
     async def end(self) -> None:
         if self._environment is not None:
             await self._environment.close()
+
+
+def _checked(value: object) -> list[Message]:
+    try:
+        messages = storable(as_messages(value))
+        for message in messages:
+            MessageShape.model_validate(message)
+    except (TypeError, ValueError) as error:
+        cause = first_fault(error) if isinstance(error, ValidationError) else error
+        raise UserCodeFailed(f"gave messages that cannot be sent: {cause}") from error
+    return messages

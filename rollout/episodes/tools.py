@@ -1,22 +1,22 @@
 """Plain Python functions as tools. Whatever the model gets wrong comes back to it as a message."""
 
-import asyncio
-import concurrent.futures
 import functools
 import inspect
 import json
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from rollout.threads import in_thread
 from rollout.trajectory import Message
+from rollout.user_code import Unscorable, describe
 
 # The server returns a call that it cannot parse as text.
-_UNPARSED_CALL = re.compile(r'<tool_call>|<\|python_tag\|>|^\s*\{\s*"name"\s*:')
+_UNPARSED_CALL = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{\s*"name"\s*:')
 _MALFORMED = "Error: the tool call is malformed. It must be valid JSON, with the tool's name and its arguments."
+_MALFORMED_TAGS = "Error: the tool call is malformed. It must close each <parameter>, then <function> and <tool_call>."
 
 
 class Toolbox:
@@ -37,7 +37,7 @@ class Toolbox:
                 for call in calls
             ]
         if self._functions and _UNPARSED_CALL.search(reply["content"]):
-            return [{"role": "user", "content": _MALFORMED}]
+            return [{"role": "user", "content": _MALFORMED_TAGS if "<function=" in reply["content"] else _MALFORMED}]
         return []
 
     async def _run(self, call: dict[str, str]) -> str:
@@ -50,9 +50,9 @@ class Toolbox:
             return f"Error: {'; '.join(faults)}"
         try:
             is_async = inspect.iscoroutinefunction(function)
-            result = await (function(**arguments) if is_async else _in_thread(functools.partial(function, **arguments)))
-        except (ConnectionError, TimeoutError):
-            raise  # an outage is not the model's doing, so it must not shape the reward
+            result = await (function(**arguments) if is_async else in_thread(functools.partial(function, **arguments)))
+        except (ConnectionError, TimeoutError) as error:  # not the model's doing, so it must not shape the reward
+            raise Unscorable(describe(error)) from error
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
         return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
@@ -73,18 +73,3 @@ def _describe(function: Callable[..., Any], is_method: bool) -> tuple[type[BaseM
     del parameters["additionalProperties"]
     description = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
     return arguments, {"type": "function", "function": description}
-
-
-def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
-    """Unlike asyncio.to_thread, a tool that hangs neither uses up a pool nor keeps the process alive."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)

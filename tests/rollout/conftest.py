@@ -8,6 +8,19 @@ from rollout.collector import Collector
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from tests.rollout.mock_server import MockServer
 
+AGENT_PRELUDE = """
+import asyncio, json, subprocess, sys
+import openai
+
+def user(text): return {"role": "user", "content": text}
+def assistant(text): return {"role": "assistant", "content": text}
+
+async def run(row, client):
+    async def say(*messages, **options):
+        response = await client.chat.completions.create(model="any", messages=messages, **options)
+        return response.choices[0].message.content
+"""
+
 
 @pytest.fixture
 async def server():
@@ -62,3 +75,8 @@ def play(connected):
             return (await collector.group(0)).trajectories
 
     return play
+
+
+@pytest.fixture
+def agent(write):
+    return lambda body: write("agent.py", AGENT_PRELUDE + textwrap.indent(textwrap.dedent(body), "    "))

@@ -58,7 +58,7 @@ class MockServer:
             choice = {"index": sample, "finish_reason": "stop" if kept == text else "length"}
             choice |= {"message": message} if "messages" in body else {"text": kept}
             if body.get("return_tokenized_data"):
-                prompt = "|".join(str(it.get("content")) for it in body.get("messages", [])) or body["prompt"]
+                prompt = "|".join(str(it.get("content")) for it in body.get("messages", [])) or str(body["prompt"])
                 choice.get("message", choice).update(
                     prompt_token_ids=list(map(ord, prompt)),
                     generation_token_ids=list(map(ord, kept)),

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,23 +9,6 @@ from rollout.health import TooManyUnscored
 from tests.rollout.mock_server import failure, last_text, tool_call
 
 AGENT = {"type": "agent", "agent": "agent.py:run", "train": "rows.jsonl"}
-PRELUDE = """
-import asyncio, json, subprocess, sys
-import openai
-
-def user(text): return {"role": "user", "content": text}
-def assistant(text): return {"role": "assistant", "content": text}
-
-async def run(row, client):
-    async def say(*messages, **options):
-        response = await client.chat.completions.create(model="any", messages=messages, **options)
-        return response.choices[0].message.content
-"""
-
-
-@pytest.fixture
-def agent(write):
-    return lambda body: write("agent.py", PRELUDE + textwrap.indent(textwrap.dedent(body), "    "))
 
 
 def echoed(request):
