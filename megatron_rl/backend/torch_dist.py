@@ -1,5 +1,6 @@
 """Reads a model out of any Megatron torch_dist checkpoint, one weight at a time and with no process group."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,16 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from inference_server.model.architecture import Architecture
+from megatron_rl.backend.plain_pickle import load_plain_values
 from megatron_rl.backend.weights import parameter_table
+from megatron_rl.config.upstream.stored import refuse_other_models
+
+_COMMON_STATE = "common_state/shard_0_1"
 
 # Checkpoints name a norm after the linear layer that Transformer Engine fuses it into.
 _STORED_NAMES = {
@@ -23,6 +29,7 @@ _STORED_NAMES = {
 
 def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.Tensor]]:
     """Under their Hugging Face names. Raises ValueError unless the checkpoint holds this model and no more."""
+    checked_arguments(path)
     reader = FileSystemReader(iteration_folder(path))
     with _reading(path):
         metadata = reader.read_metadata()
@@ -52,12 +59,30 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
 
 def stored_arguments(path: Path) -> dict[str, Any]:
     """The flags that Megatron-LM was run with, where it saved them."""
-    from megatron.core import dist_checkpointing
-
     folder = iteration_folder(path)
     with _reading(path):
-        arguments = dist_checkpointing.load_common_state_dict(str(folder)).get("args")
+        arguments = _common_state(folder).get("args")
         return vars(arguments) if arguments else {}
+
+
+def checked_arguments(path: Path) -> dict[str, Any]:
+    """Raises ValueError if they describe a model that is not implemented, as its weights alone may not show."""
+    refuse_other_models(stored := stored_arguments(path), path)
+    return stored
+
+
+def _common_state(folder: Path) -> dict[str, Any]:
+    """What is not sharded. Earlier releases of Megatron give it a file, and later ones store it among the shards."""
+    if (file := folder / "common.pt").exists():
+        return load_plain_values(io.BytesIO(file.read_bytes()))
+    reader = FileSystemReader(folder)
+    metadata = reader.read_metadata()
+    if _COMMON_STATE not in metadata.state_dict_metadata:
+        return {}
+    reader.set_up_storage_reader(metadata, is_coordinator=True)
+    plan = create_default_local_load_plan({_COMMON_STATE: io.BytesIO()}, metadata)
+    reader.read_data(plan, planner := _PlainValues()).wait()
+    return planner.loaded[0]
 
 
 @contextmanager
@@ -75,6 +100,11 @@ class _Into(DefaultLoadPlanner):
 
     def lookup_tensor(self, index: Any) -> torch.Tensor:
         return self._target
+
+
+class _PlainValues(DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        self.loaded = load_plain_values(value)
 
 
 def iteration_folder(path: Path) -> Path:

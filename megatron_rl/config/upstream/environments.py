@@ -25,13 +25,15 @@ def translate_agents(path: Path, flags: Flags, held_out: int | None) -> list[dic
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError(f"{path} must hold a list of agents, each with agent_type, agent_args and weight")
     environments: list[dict[str, Any]] = []
+    names: set[str] = set()
     for index, entry in enumerate(entries):
         try:
             environments.append(_environment(dict(entry), flags, held_out))
         except ValueError as error:
             raise ValueError(f"{path}, line {lines[index,]}: {error}") from None
-        if any(earlier["name"] == environments[-1]["name"] for earlier in environments[:-1]):
+        if environments[-1]["name"] in names:
             environments[-1]["name"] += f"_{index + 1}"
+        names.add(environments[-1]["name"])
     return environments
 
 
@@ -39,7 +41,7 @@ def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> d
     kind = str(entry.pop("agent_type", None)).rpartition(".")[2]
     if not isinstance(given := entry.pop("agent_args", None) or {}, dict):
         raise ValueError("agent_args: expected keys and values")
-    arguments = {name: flags.expand(value) for name, value in given.items()}
+    arguments = {name: flags.expand(value, f"agent_args.{name}") for name, value in given.items()}
     weight, only_evaluated = entry.pop("weight", 1.0), entry.pop("evaluation_only", False)
     usual_split = "test" if only_evaluated else "train"
     if kind == "CountdownAgent":
@@ -57,6 +59,8 @@ def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> d
     if unknown := [*map(str, entry), *(f"agent_args.{name}" for name in arguments)]:
         raise ValueError(f"{', '.join(unknown)} of {kind} is unknown here, and might change the result")
     source = flags.path(str(file)) if file else f"hf:{hub_name}@{split}"
+    if flags["langrl-inference-server-type"] == "inplace_megatron":  # the server that applies no template
+        environment["chat"] = False
     if only_evaluated:
         return environment | {"eval": source, "weight": 0}
     return environment | {"train": source, "weight": weight, "holdout": held_out}

@@ -6,18 +6,19 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Flag:
-    kind: type  # bool for a switch
+    kind: type  # bool for a switch, and list for several words
     sets: str = ""  # our key, which takes the value as it is
     feeds: str = ""  # our keys, which `translate` works out from several flags
     default: Any = None  # Megatron's
     only: tuple[Any, ...] = ()  # the values that are implemented
     idle: str = ""  # why it has no effect
-    refused: str = ""  # why
+    refused: str = ""  # why; beside `only`, why the other values are
     shapes_model: bool = False  # though it has no key of ours, so a checkpoint's value has to be checked
 
 
-def _idle(reason: str, switches: str = "", valued: str = "") -> dict[str, Flag]:
+def _idle(reason: str, switches: str = "", valued: str = "", lists: str = "") -> dict[str, Flag]:
     kinds = dict.fromkeys(switches.split(), bool) | dict.fromkeys(valued.split(), str)
+    kinds |= dict.fromkeys(lists.split(), list)
     return {name: Flag(kind, idle=reason) for name, kind in kinds.items()}
 
 
@@ -25,6 +26,17 @@ def _refused(reason: str, switches: str = "", valued: str = "", shapes_model: bo
     flags = _idle(reason, switches, valued)
     return {name: Flag(flag.kind, refused=reason, shapes_model=shapes_model) for name, flag in flags.items()}
 
+
+_IN_ORDER = "every reply is scheduled on its own, and groups are trained in the order drawn, so that a run repeats"
+_NO_BALANCING = "there are no balancing losses"
+
+# Other names of the same flags, from earlier and later releases of Megatron-LM.
+ALIASES = {
+    "grpo-default-temperature": "rl-default-temperature",
+    "grpo-default-top-p": "rl-default-top-p",
+    "inference-kv-cache-management-mode": "rl-kv-cache-management-mode",
+    "persistent-save-interval": "save-interval",
+}
 
 FLAGS: dict[str, Flag] = {
     # The model
@@ -52,13 +64,23 @@ FLAGS: dict[str, Flag] = {
     "swiglu": Flag(bool, feeds="architecture"),
     "disable-bias-linear": Flag(bool, feeds="architecture"),
     "use-rotary-position-embeddings": Flag(bool, feeds="architecture"),
-    "position-embedding-type": Flag(str, feeds="architecture", only=("rope",)),
-    "normalization": Flag(str, feeds="architecture", only=("RMSNorm",)),
+    "position-embedding-type": Flag(str, feeds="architecture", only=("rope",), shapes_model=True),
+    "normalization": Flag(str, feeds="architecture", only=("RMSNorm",), shapes_model=True),
     "rotary-percent": Flag(float, only=(1.0,), shapes_model=True),
     "attention-dropout": Flag(float, only=(0.0,)),
     "hidden-dropout": Flag(float, only=(0.0,)),
-    "moe-aux-loss-coeff": Flag(float, only=(0.0,)),
-    "moe-router-load-balancing-type": Flag(str, only=("none",)),
+    "moe-aux-loss-coeff": Flag(float, only=(0.0,), refused=_NO_BALANCING),
+    # Each of these losses is scaled by that coefficient. The other types change the routing.
+    "moe-router-load-balancing-type": Flag(str, only=("none", "aux_loss", "seq_aux_loss", "global_aux_loss")),
+    "moe-z-loss-coeff": Flag(float, only=(0.0,), refused=_NO_BALANCING),
+    "moe-router-topk-scaling-factor": Flag(float, only=(1.0,), shapes_model=True),
+    "moe-num-hash-layers": Flag(int, only=(0,), shapes_model=True),
+    "mtp-num-layers": Flag(int, only=(0,), shapes_model=True),
+    "rope-type": Flag(str, only=("rope",), shapes_model=True),
+    "softmax-type": Flag(str, only=("vanilla",), shapes_model=True),
+    "glu-linear-offset": Flag(float, only=(0.0,), shapes_model=True),
+    "mup-embedding-mult": Flag(float, only=(1.0,), shapes_model=True),
+    "mup-output-mult": Flag(float, only=(1.0,), shapes_model=True),
     "moe-router-score-function": Flag(str, only=("softmax",), shapes_model=True),
     "moe-layer-freq": Flag(int, only=(1,), shapes_model=True),
     "attention-softmax-in-fp32": Flag(bool, only=(True,)),
@@ -73,7 +95,7 @@ FLAGS: dict[str, Flag] = {
     "finetune": Flag(bool, feeds="load"),
     "no-load-optim": Flag(bool, feeds="load"),
     "use-checkpoint-args": Flag(bool, feeds="architecture"),
-    "ckpt-format": Flag(str, only=("torch_dist",)),
+    "ckpt-format": Flag(str, idle="checkpoints are written as torch_dist, and any other is refused when it is read"),
     "save": Flag(str, "output_dir"),
     "save-interval": Flag(int, feeds="checkpoint.every"),
     # The optimizer
@@ -94,7 +116,7 @@ FLAGS: dict[str, Flag] = {
     "train-samples": Flag(int, feeds="steps, optimizer.decay_steps"),
     "exit-interval": Flag(int, feeds="steps"),
     # GRPO
-    "perform-rl-step": Flag(bool, only=(True,)),
+    "perform-rl-step": Flag(bool, only=(True,), refused="there is no training but RL"),
     "grpo-prompts-per-step": Flag(int, "rollout.prompts_per_step", default=32),
     "grpo-group-size": Flag(int, "rollout.group_size", default=2),
     "grpo-iterations": Flag(int, "grpo.iterations", default=2),
@@ -119,11 +141,20 @@ FLAGS: dict[str, Flag] = {
     "rl-partial-rollouts": Flag(bool, feeds="rollout.partial"),
     "rl-generation-lag": Flag(float, feeds="rollout.lag"),
     "rl-max-inflight-requests": Flag(int, feeds="rollout.lag"),
+    "rl-num-parallel-generations": Flag(int, feeds="rollout.lag"),
+    "rl-num-parallel-generation-batches": Flag(int, feeds="rollout.lag"),
+    "rl-parallel-generation-tasks": Flag(int, feeds="rollout.lag"),
+    "rl-generation-batch-size": Flag(int, feeds="rollout.lag"),
+    "rl-remove-kv-cache-during-training": Flag(bool, feeds="rollout.partial_kv"),
     "rl-kv-cache-management-mode": Flag(str, feeds="rollout.partial_kv", only=("persist", "offload", "recompute")),
-    "rl-submission-granularity": Flag(str, only=("B",)),
-    "rl-consumption-granularity": Flag(str, only=("B",)),
-    "rl-skip-bos-token": Flag(bool, only=(True,)),  # the chat template alone decides
-    "num-speculative-tokens": Flag(int, only=(0,)),
+    "rl-submission-granularity": Flag(str, only=("R", "G", "B"), idle=_IN_ORDER),
+    "rl-consumption-granularity": Flag(str, only=("G", "B"), idle=_IN_ORDER),
+    "rl-skip-bos-token": Flag(bool, only=(True,), refused="the chat template alone decides on BOS"),
+    "num-speculative-tokens": Flag(int, only=(0,), refused="no implemented model has heads that draft tokens"),
+    "rl-inference-parsers": Flag(list, feeds="inference.reasoning_parser, inference.tool_parser"),
+    "inference-dynamic-batching-logprobs-mode": Flag(str, only=("raw_logprobs", "processed_logprobs")),
+    "langrl-inference-server-type": Flag(str, feeds="environments", only=("inplace_megatron", "inplace_megatron_chat")),
+    "langrl-inference-server-conversation-template": Flag(str, feeds="inference.chat_template"),
     "eval-interval": Flag(int, feeds="eval.every"),
     "rl-prompts-per-eval": Flag(int, "eval.prompts", default=32),
     # Layout and memory
@@ -147,47 +178,111 @@ FLAGS: dict[str, Flag] = {
     **_idle(
         "every step is logged, with one set of metrics",
         switches="""log-memory-to-tensorboard log-num-zeros-in-grad log-validation-ppl-to-tensorboard log-progress
-            log-timers-to-tensorboard log-throughput log-params-norm rl-profile""",
+            log-timers-to-tensorboard log-throughput log-params-norm rl-profile log-straggler log-energy
+            disable-straggler-on-startup log-world-size-to-tensorboard log-device-memory-used no-one-logger
+            moe-per-layer-logging rl-calculate-intra-group-similarity inference-text-gen-server-logging
+            inference-wandb-logging inference-dynamic-batching-track-paused-request-events
+            inference-dynamic-batching-track-generated-token-events""",
         valued="""timing-log-option timing-log-level straggler-minmax-count tensorboard-log-interval log-interval
-            inference-logging-step-interval rl-profile-dir wandb-save-dir""",
+            inference-logging-step-interval rl-profile-dir wandb-save-dir straggler-ctrlr-port logging-level
+            tensorboard-queue-size log-memory-interval""",
     ),
     **_idle(
         "an engine is split by tensor only, and a layout changes no result",
         valued="""rl-inference-pipeline-model-parallel-size rl-inference-expert-model-parallel-size
-            rl-inference-expert-tensor-model-parallel-size expert-tensor-parallel-size""",
+            rl-inference-expert-tensor-model-parallel-size expert-tensor-parallel-size inference-shards
+            disagg-kv-transport-backend inference-batch-times-seqlen-threshold""",
     ),
-    **_idle("weights travel through shared memory or CUDA IPC", valued="refit-method"),
+    **_idle("weights travel through shared memory or CUDA IPC", valued="refit-method refit-execution-batch-bytes"),
+    **_idle(
+        "the run connects its own processes; see inference.host",
+        switches="initialize-socket-comms inference-use-synchronous-zmq-collectives inference-disable-ep-consensus",
+        valued="host coordinator-host inference-coordinator-port",
+    ),
+    **_idle(
+        "the engine always batches continuously, prefills in chunks and shares prefixes",
+        switches="""inference-dynamic-batching enable-chunked-prefill inference-dynamic-batching-prefix-caching
+            use-legacy-static-engine""",
+        valued="""inference-dynamic-batching-prefix-caching-eviction-policy inference-dynamic-batching-async-sched-mode
+            inference-dynamic-batching-prefix-caching-coordinator-policy inference-gc-mode
+            inference-dynamic-batching-prefix-caching-routing-alpha
+            inference-dynamic-batching-prefix-cache-ttl-seconds""",
+    ),
+    **_idle(
+        "it is for Mamba, BERT, shortcut-MoE or vision models, which are refused by their own flags",
+        switches="""mamba-replay-ssm inference-shortcut-moe-overlap
+            inference-dynamic-batching-allow-stale-multimodal-embeddings""",
+        valued="""mamba-replay-buffer-len mamba-inference-conv-states-dtype mamba-inference-ssm-states-dtype
+            inference-dynamic-batching-mamba-memory-ratio inference-dynamic-batching-prefix-caching-mamba-gb
+            inference-dynamic-batching-media-cache-coordinator-policy bert-embedder-type
+            inference-dynamic-batching-media-cache-routing-weight
+            inference-dynamic-batching-vision-embedding-cache-max-bytes""",
+    ),
+    **_idle(
+        "it is for pre-training data, and the tasks come from the environments",
+        switches="mock-data no-mmap-bin-files",
+        valued="data-cache-path num-workers split",
+    ),
+    **_idle(
+        "the tokenizer is always --tokenizer-model's, and the chat template places its special tokens",
+        switches="""no-use-tokenizer-model-from-checkpoint-args tokenizer-hf-include-special-tokens
+            tokenizer-hf-no-include-special-tokens""",
+    ),
+    **_idle("only the newest checkpoints are kept; see checkpoint.keep", valued="save-retain-interval"),
+    **_idle(
+        "there is one way to write and read a checkpoint",
+        switches="""auto-detect-ckpt-format async-save use-persistent-ckpt-worker ckpt-fully-parallel-save
+            ckpt-fully-parallel-load ckpt-assume-constant-structure dist-ckpt-optim-fully-reshardable""",
+    ),
     **_idle(
         "the engine sizes and frees its own memory; see inference.memory_share",
-        switches="rl-offload-inference-model-weights-when-idle",
+        switches="""rl-offload-inference-model-weights-when-idle rl-offload-inference-model-weights
+            rl-offload-kv-cache-during-training""",
         valued="""inference-dynamic-batching-unified-memory-level inference-dynamic-batching-buffer-size-gb
             inference-dynamic-batching-max-requests rl-inference-model-unified-memory-level
-            empty-unused-memory-level""",
+            empty-unused-memory-level inference-max-requests inference-max-batch-size max-tokens-to-oom
+            inference-dynamic-batching-paused-buffer-size-gb""",
     ),
     **_idle(
         "the engine captures its own graphs; see inference.cuda_graphs",
-        switches="rl-persist-cuda-graphs rl-training-cuda-graphs",
-        valued="cuda-graph-impl inference-dynamic-batching-num-cuda-graphs",
+        switches="""rl-persist-cuda-graphs rl-training-cuda-graphs rl-reset-cuda-graphs enable-cuda-graph
+            decode-only-cuda-graphs inference-cuda-graph-all-prefills inference-static-kv-memory-pointers
+            moe-pad-experts-for-cuda-graph-inference""",
+        valued="""cuda-graph-impl cuda-graph-warmup-steps inference-cuda-graph-scope inference-cuda-graph-max-tokens
+            inference-dynamic-batching-num-cuda-graphs inference-dynamic-batching-cuda-graph-max-tokens
+            inference-dynamic-batching-cuda-graph-mixed-prefill-count
+            inference-dynamic-batching-cuda-graph-sizing-distribution""",
+        lists="cuda-graph-scope cuda-graph-modules",
     ),
     **_idle(
         "micro-batches are prefix trees, and the loss does not depend on them",
         switches="no-create-attention-mask-in-dataloader",
-        valued="rl-sequence-packing-algo rl-sequence-packing-max-sequences-per-bin",
+        valued="rl-sequence-packing-algo rl-sequence-packing-max-sequences-per-bin rl-sequence-packing-bin-size",
     ),
     **_idle(
         "it chooses among ways to compute the same thing",
         switches="""use-mcore-models no-masked-softmax-fusion no-rope-fusion no-gradient-accumulation-fusion
             use-flash-attn use-distributed-optimizer overlap-grad-reduce overlap-param-gather moe-grouped-gemm
-            moe-permute-fusion accumulate-allreduce-grads-in-fp32 deterministic-mode""",
+            moe-permute-fusion accumulate-allreduce-grads-in-fp32 deterministic-mode batch-invariant-mode flash-decode
+            no-bias-swiglu-fusion no-bias-gelu-fusion no-bias-dropout-fusion no-persist-layer-norm moe-router-fusion
+            cross-entropy-loss-fusion tp-comm-overlap use-cpu-initialization manual-gc disable-gloo-process-groups
+            apply-query-key-layer-scaling inference-fuse-tp-communication inference-disable-triton-nvls-kernels""",
         valued="""transformer-impl attention-backend distributed-backend distributed-timeout-minutes recompute-method
-            recompute-num-layers moe-token-dispatcher-type""",
+            recompute-num-layers moe-token-dispatcher-type cross-entropy-fusion-impl manual-gc-interval
+            inference-dynamic-batching-sampling-backend inference-grouped-gemm-backend inference-moe-router-backend
+            inference-moe-token-dispatcher-type""",
+        lists="recompute-modules",
     ),
     **_idle(
         "--vocab-size sets the size, and a layout pads it with rows that are never sampled",
         valued="make-vocab-size-divisible-by",
     ),
     **_idle("a missing or misshapen weight is always an error", valued="dist-ckpt-strictness"),
-    **_idle("randomness derives from the seed, and has no state", switches="no-load-rng no-save-rng"),
+    **_idle(
+        "randomness derives from the seed, and has no state",
+        switches="""no-load-rng no-save-rng te-rng-tracker inference-rng-tracker data-parallel-random-init
+            use-same-sampling-seed-across-dp-ranks""",
+    ),
     **_idle(
         "checkpoints hold the groups that are not yet trained",
         switches="rl-durable-rollout-bank",
@@ -196,15 +291,20 @@ FLAGS: dict[str, Flag] = {
     **_refused(
         "it is not implemented, and would change the model",
         switches="""rotary-interleaved apply-layernorm-1p squared-relu multi-latent-attention
-            moe-router-enable-expert-bias""",
+            moe-router-enable-expert-bias qk-l2-norm quick-geglu openai-gelu attention-output-gate use-mup
+            apply-residual-connection-post-layernorm is-hybrid-model enable-mhc-connections moe-apply-probs-on-input
+            moe-router-force-load-balancing moe-shortcut-connection moe-use-norm-before-up-proj""",
         valued="""window-size rotary-seq-len-interpolation-factor moe-shared-expert-intermediate-size
-            moe-router-topk-scaling-factor moe-router-num-groups mtp-num-layers""",
+            moe-router-num-groups no-rope-freq attn-logit-softcapping activation-func-clamp-value mrope-section
+            activation-func-tanh-clamp-scale activation-func-tanh-clamp-scale-linear experimental-attention-variant
+            hybrid-layer-pattern hybrid-override-pattern heterogeneous-layers-config-path wide-residual
+            heterogeneous-layers-config-encoded-json moe-latent-size moe-router-force-biased
+            moe-mlp-glu-interleave-size""",
         shapes_model=True,
     ),
     **_refused("there is no loss scaling; use --bf16", switches="fp16", valued="fp8-format loss-scale"),
-    **_refused("set inference.tool_parser and inference.reasoning_parser instead", valued="rl-inference-parsers"),
-    **_refused(
-        "log-probabilities are always those of the distribution sampled from",
-        valued="inference-dynamic-batching-logprobs-mode",
-    ),
+    **_refused("every token reaches its experts, unchanged", valued="moe-expert-capacity-factor moe-input-jitter-eps"),
+    **_refused("a run always trains; `megatron-rl eval` collects rollouts alone", switches="rl-rollout-only"),
+    **_refused("a run trains on what its own engine sampled", switches="langrl-external-server"),
+    **_refused("only causal language models are implemented", switches="output-bert-embeddings"),
 }

@@ -1,18 +1,28 @@
 """Collects Megatron RL's flags from a model_config.yaml, a command line and a checkpoint."""
 
 import difflib
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.upstream.flags import FLAGS
-from megatron_rl.config.yaml_text import Location, parse_yaml
+from megatron_rl.config.upstream.flags import ALIASES, FLAGS
+from megatron_rl.config.yaml_text import MAX_CHARACTERS, Location, parse_yaml
+
+MOST_PROBLEMS = 50  # that one error lists
+MAX_VALUE_CHARACTERS = 2**17  # Linux starts no process with a longer variable
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?}|\$(\w+)")
-_ACCEPTED_TYPES: dict[type, list[type]] = {bool: [bool], int: [int], float: [int, float], str: [int, float, str]}
+_KINDS: dict[type, tuple[str, list[type]]] = {
+    bool: ("true or false", [bool]),
+    int: ("a whole number", [int]),
+    float: ("a number", [int, float]),
+    str: ("text", [int, float, str]),
+    list: ("a list of words", [list]),
+}
 _HARNESS_KEYS = ("TEST_TYPE", "METRICS", "LAUNCHER", "TEST_EVALUATION")
 
 
@@ -23,7 +33,7 @@ class Flags:
     base: Path
     given: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
     unset_variables: set[str] = field(default_factory=set)
     harness_keys: list[str] = field(default_factory=list)
 
@@ -38,19 +48,31 @@ class Flags:
         found = (str(root / text) for root in (Path.cwd(), self.base) if os.path.exists(root / text))
         return next(found, str(self.base / text) if "${" in text else text)  # otherwise it may be a hub name
 
-    def expand(self, value: Any) -> Any:
+    def expand(self, value: Any, source: str) -> Any:
         """A variable that is not set stays as it is written, since an override may yet replace the value."""
+        if not isinstance(value, str):
+            return value
+        size = len(value)
+
+        def check_size() -> None:
+            if size > MAX_VALUE_CHARACTERS:
+                raise ValueError(f"{source}: the value is over {MAX_VALUE_CHARACTERS} characters, with its variables")
 
         def substitute(match: re.Match[str]) -> str:
+            nonlocal size
             name = match[1] or match[3]
             if (found := self.variables.get(name) or os.environ.get(name) or match[2]) is None:
                 self.unset_variables.add(name)
-            return f"${{{name}}}" if found is None else found
+                return f"${{{name}}}"
+            size += len(found) - len(match[0])
+            check_size()
+            return found
 
-        return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
+        check_size()
+        return _VARIABLE.sub(substitute, value)
 
     def set(self, flag: str, value: Any, place: str) -> None:
-        name, source = flag.removeprefix("--"), f"{place}: {flag}"
+        name, source = _name(flag), f"{place}: {flag}"
         if name not in FLAGS and (plain := FLAGS.get(name.removeprefix("no-"))) and plain.kind is bool:
             name, value = name.removeprefix("no-"), str(value).lower() == "false"
         if name not in FLAGS:
@@ -58,22 +80,33 @@ class Flags:
             raise ValueError(f"{source}: this flag is unknown here, and might change the result{close}")
         self.given.pop(name, None)
         self.sources[name], rule = source, FLAGS[name]
-        if isinstance(value := self.expand(value), str) and rule.kind is not str:
+        value = self.expand(value, source)
+        if rule.kind is list and isinstance(value, str | bool):
+            value = re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else []
+        elif isinstance(value, str) and rule.kind is not str:
             if "${" in value:
                 raise self.refusal(name, f"{value} is not set")
             value = parse_yaml(value, source)[0]
+        because = f": {rule.refused}" if rule.refused else ""
         if value is False and rule.only == (True,):
-            raise self.refusal(name, "cannot be turned off here")
+            raise self.refusal(name, f"cannot be turned off here{because}")
         if value is None or value is False or value == "":
             return
-        if rule.refused:
+        if rule.refused and not rule.only:
             raise self.refusal(name, rule.refused)
-        if type(value) not in _ACCEPTED_TYPES[rule.kind]:
-            expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[rule.kind]
-            raise self.refusal(name, f"expected {expected}, not {value!r}")
+        expected, accepted = _KINDS[rule.kind]
+        if type(value) not in accepted:
+            raise self.refusal(name, f"expected {expected}, not {value!r:.80}")
+        if rule.kind in (int, float) and not abs(value) < 2**63:
+            raise self.refusal(name, "this number is out of range")
         if rule.only and value not in rule.only:
-            raise self.refusal(name, f"{value} is not implemented; only {', '.join(map(str, rule.only))} is")
+            raise self.refusal(name, f"{value} is not implemented; only {', '.join(map(str, rule.only))} is{because}")
         self.given[name] = rule.kind(value)
+
+
+def _name(flag: str) -> str:
+    name = flag.removeprefix("--")
+    return ALIASES.get(name, name)
 
 
 def is_upstream_form(settings: dict[str, Any]) -> bool:
@@ -93,8 +126,12 @@ def read_flags(
             raise ValueError(f"{place}: only ENV_VARS, MODEL_ARGS and MODE: rl are run; give our keys as overrides")
         elif not isinstance(value or {}, dict):
             raise ValueError(f"{place}: expected keys and values")
+    total = 0
     for name, value in (document.get("ENV_VARS") or {}).items():
-        flags.variables[str(name)] = "" if value is None else str(flags.expand(value))
+        place = f"{path}, line {lines.get(('ENV_VARS', str(name)))}: {name}"
+        flags.variables[str(name)] = "" if value is None else str(flags.expand(value, place))
+        if (total := total + len(flags.variables[str(name)])) > MAX_CHARACTERS:
+            raise ValueError(f"{place}: ENV_VARS come to over {MAX_CHARACTERS} characters")
 
     arguments = (document.get("MODEL_ARGS") or {}).items()
     placed = {str(flag): (value, f"{path}, line {lines.get(('MODEL_ARGS', flag))}") for flag, value in arguments}
@@ -104,6 +141,9 @@ def read_flags(
             flags.set(flag, value, place)
         except ValueError as problem:
             problems.append(str(problem))
+        if len(problems) > MOST_PROBLEMS:
+            problems[-1] = "and more"
+            break
     if problems:
         raise ValueError("\n".join(problems))
     return flags
@@ -117,11 +157,16 @@ def split_command_line(words: Sequence[str], own: Sequence[str]) -> tuple[list[s
     while waiting:
         word = waiting.pop(0)
         flag, equals, text = word.removeprefix("MODEL_ARGS.").partition("=")
-        rule = FLAGS.get(flag.removeprefix("--"))
+        rule = FLAGS.get(_name(flag))
         if not flag.startswith("--") or flag in own:
             ours.append(word)
         elif equals:
             flags.append((flag, None if text == "null" else text))
+        elif rule and rule.kind is list:
+            # Neither an override nor a config's name is such a word.
+            values = list(itertools.takewhile(re.compile(r"\w[\w-]*").fullmatch, waiting))
+            flags.append((flag, None if values == ["null"] else values))
+            del waiting[: len(values)]
         elif rule and rule.kind is not bool:
             if not waiting or waiting[0].startswith("--"):
                 raise ValueError(f"command line: {flag} needs a value")
@@ -130,18 +175,3 @@ def split_command_line(words: Sequence[str], own: Sequence[str]) -> tuple[list[s
             spelt_out = bool(waiting) and waiting[0].lower() in ("true", "false")
             flags.append((flag, waiting.pop(0) if spelt_out else True))
     return ours, flags
-
-
-def stored_model_flags(checkpoint: Path) -> Iterator[tuple[str, Any]]:
-    """The architecture that Megatron-LM saved beside the weights, if it did."""
-    from megatron_rl.backend.torch_dist import stored_arguments
-
-    stored = stored_arguments(checkpoint)
-    renamed = {"norm-epsilon": "layernorm_epsilon", "vocab-size": "padded_vocab_size"}
-    for name, rule in FLAGS.items():
-        key = next((it for it in (renamed.get(name), name.replace("-", "_")) if it and it in stored), None)
-        shapes_model = rule.shapes_model or (rule.sets or rule.feeds).startswith("architecture")
-        if key and shapes_model and name not in ("use-checkpoint-args", "max-position-embeddings"):
-            yield f"--{name}", stored[key]
-    if "add_bias_linear" in stored:
-        yield "--disable-bias-linear", not stored["add_bias_linear"]

@@ -1,6 +1,7 @@
 """Works out our settings from Megatron RL's flags, and accounts for each flag."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,16 @@ from typing import Any
 from megatron_rl.config.schema import PRESETS
 from megatron_rl.config.upstream.environments import find_list, translate_agents
 from megatron_rl.config.upstream.flags import FLAGS
-from megatron_rl.config.upstream.reading import Flags, stored_model_flags
+from megatron_rl.config.upstream.reading import Flags
+from megatron_rl.config.upstream.stored import model_flags
 
 _MOST_REFILLS = 64
+_DEFAULT_CONTEXT = 2560  # Megatron's --inference-max-seq-length
+_PARSERS = {
+    "deepseek-r1-reasoning": ("inference.reasoning_parser", "think"),
+    "nemotron-v3-reasoning": ("inference.reasoning_parser", "think"),
+    "qwen3-coder-tool": ("inference.tool_parser", "auto"),
+}
 _SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads")
 
 
@@ -18,7 +26,7 @@ _SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads")
 class Translation:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     sources: dict[str, str] = field(default_factory=dict)
-    variables: dict[str, str] = field(default_factory=dict)  # for the environment of the run's processes
+    variables: dict[str, str] = field(default_factory=dict, repr=False)  # for the run's environment; may be secret
     honoured: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -29,13 +37,17 @@ def translate(flags: Flags, overrides: dict[str, Any], checking: bool) -> Transl
     result, replaced = Translation(variables=flags.variables), _replaced_keys(flags, overrides)
     load = None if "load" in replaced else _checkpoint(flags)
     if load and flags["use-checkpoint-args"] and Path(load).is_dir():
-        for flag, value in stored_model_flags(Path(load)):
+        from megatron_rl.backend.torch_dist import stored_arguments
+
+        if not (stored := stored_arguments(Path(load))):
+            result.warnings.append(f"--use-checkpoint-args: {load} holds no arguments, so the flags give the model")
+        for flag, value in model_flags(stored):
             flags.set(flag, value, f"the arguments in {load}")
     if "${" in (flags["tensorboard-dir"] or ""):
         result.warnings.append(f"--tensorboard-dir is left out, as {flags.given.pop('tensorboard-dir')} is not set")
 
     settings = {rule.sets: flags[name] for name, rule in FLAGS.items() if rule.sets and flags[name] is not None}
-    settings |= _batching(flags) | _sampling(flags) | _loss(flags)
+    settings |= _batching(flags) | _lag(flags) | _sampling(flags) | _replies(flags, replaced) | _loss(flags)
     settings |= _schedule(flags, settings["grpo.mini_batches"], saves=bool(flags["save"] or "output_dir" in overrides))
     settings |= {"precision": "bf16" if flags["bf16"] else "fp32", "load": load}
     settings.setdefault("inference.tensor", flags["tensor-model-parallel-size"])
@@ -49,6 +61,7 @@ def translate(flags: Flags, overrides: dict[str, Any], checking: bool) -> Transl
         settings["model"] = flags.path(flags["tokenizer-model"])
     if "environments" not in replaced:
         settings["environments"] = _environments(flags, settings | overrides, result.warnings if checking else None)
+    result.warnings += _other_defaults(flags, replaced)
     if checking:
         result.warnings += [f"${{{name}}} is not set" for name in sorted(flags.unset_variables)]
     result.settings = {key: value for key, value in settings.items() if not _within(key, replaced)}
@@ -65,6 +78,15 @@ def _replaced_keys(flags: Flags, overrides: dict[str, Any]) -> set[str]:
         if not typed & {*_SIZES} and not any(key.startswith("architecture.") for key in overrides):
             replaced.add("architecture")
     return replaced
+
+
+def _other_defaults(flags: Flags, replaced: set[str]) -> Iterator[str]:
+    """Where a flag that was left out means something else here."""
+    length = flags["seq-length"] or 0
+    if not flags["inference-max-seq-length"] and length > _DEFAULT_CONTEXT and "inference.max_context" not in replaced:
+        yield f"without --inference-max-seq-length, the context is {length} tokens; Megatron's is {_DEFAULT_CONTEXT}"
+    if flags["rl-partial-rollouts"] and not _lags_given(flags) and "rollout.lag" not in replaced:
+        yield "without --rl-generation-lag, partial rollouts run 1 step ahead; Megatron's lag follows its engine's size"
 
 
 def _within(key: str, keys: set[str]) -> bool:
@@ -151,22 +173,35 @@ def _batching(flags: Flags) -> dict[str, Any]:
     batch = flags["global-batch-size"] or samples
     if batch < 0 or samples % batch or batch % flags["grpo-group-size"]:
         raise flags.refusal("global-batch-size", f"must hold whole groups, and divide a step's {samples} samples")
-    lag, name = flags["rl-generation-lag"], "rl-generation-lag"
-    if flags["rl-max-inflight-requests"] and lag is None:
-        lag, name = flags["rl-max-inflight-requests"] / samples - 1, "rl-max-inflight-requests"
-    elif flags["rl-max-inflight-requests"]:
-        raise flags.refusal(name, "and --rl-max-inflight-requests exclude each other")
-    if lag is None and flags["rl-partial-rollouts"]:
-        raise flags.refusal(
-            name, "is required with --rl-partial-rollouts: Megatron's default follows its engine's size"
-        )
-    if (lag or 0) % 1 or (lag or 0) < 0:
+    return {"grpo.mini_batches": samples // batch}
+
+
+def _lags_given(flags: Flags) -> dict[str, float]:
+    """Each flag that sets how far generation runs ahead, with the steps that it comes to."""
+    groups = flags["grpo-prompts-per-step"]
+    samples = groups * flags["grpo-group-size"]
+    in_one_step = {
+        "rl-max-inflight-requests": samples,
+        "rl-num-parallel-generations": samples,
+        "rl-parallel-generation-tasks": groups,
+        "rl-num-parallel-generation-batches": groups / (flags["rl-generation-batch-size"] or groups),
+    }
+    lags = {} if flags["rl-generation-lag"] is None else {"rl-generation-lag": flags["rl-generation-lag"]}
+    return lags | {name: flags[name] / size - 1 for name, size in in_one_step.items() if flags[name]}
+
+
+def _lag(flags: Flags) -> dict[str, Any]:
+    lags = _lags_given(flags) or {"rl-generation-lag": 1 if flags["rl-partial-rollouts"] else 0}
+    (name, lag), *others = lags.items()
+    if others:
+        raise flags.refusal(name, f"and --{others[0][0]} exclude each other")
+    if lag % 1 or lag < 0:
         raise flags.refusal(name, f"comes to a lag of {lag:g}, and generation runs ahead by whole steps here")
+    recompute = flags["rl-kv-cache-management-mode"] == "recompute" or flags["rl-remove-kv-cache-during-training"]
     return {
-        "grpo.mini_batches": samples // batch,
-        "rollout.lag": int(lag or 0),
+        "rollout.lag": int(lag),
         "rollout.partial": bool(lag and flags["rl-partial-rollouts"]),
-        "rollout.partial_kv": "recompute" if flags["rl-kv-cache-management-mode"] == "recompute" else "keep",
+        "rollout.partial_kv": "recompute" if recompute else "keep",
     }
 
 
@@ -174,7 +209,21 @@ def _sampling(flags: Flags) -> dict[str, Any]:
     settings = {"rollout.top_k": max(flags["rl-default-top-k"], 0), "rollout.top_p": flags["rl-default-top-p"] or 1.0}
     if lengths := [length for name in ("seq-length", "inference-max-seq-length") if (length := flags[name])]:
         settings |= dict.fromkeys(("rollout.max_tokens", "inference.max_context"), min(lengths))
+    shaped = flags["rl-default-temperature"] not in (None, 1) or settings["rollout.top_k"]
+    if shaped and flags["inference-dynamic-batching-logprobs-mode"] == "raw_logprobs":
+        reason = "log-probabilities are those of the distribution sampled from, which temperature and top-k change"
+        raise flags.refusal("inference-dynamic-batching-logprobs-mode", reason)
     return settings
+
+
+def _replies(flags: Flags, replaced: set[str]) -> dict[str, Any]:
+    template = "langrl-inference-server-conversation-template"
+    if flags[template] not in (None, flags["tokenizer-model"]) and "inference.chat_template" not in replaced:
+        raise flags.refusal(template, "is not --tokenizer-model: give its template as inference.chat_template=FILE")
+    parsers = [str(name) for name in flags["rl-inference-parsers"] or ()]
+    if unknown := [name for name in parsers if name not in _PARSERS]:
+        raise flags.refusal("rl-inference-parsers", f"{unknown[0]} is none of {', '.join(_PARSERS)}")
+    return dict(_PARSERS[name] for name in parsers)
 
 
 def _loss(flags: Flags) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+"""The arguments that Megatron-LM saves beside its weights, as far as they say what the model computes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from inference_server.model.architecture import Architecture
+from megatron_rl.config.upstream.flags import FLAGS
+from megatron_rl.config.upstream.reading import Flags
+
+# Where a flag is not stored under its own name, or not by every release.
+_STORED_AS = {
+    "norm-epsilon": "layernorm_epsilon",
+    "vocab-size": "padded_vocab_size",
+    "apply-layernorm-1p": "layernorm_zero_centered_gamma",
+    "wide-residual": "wide_residual_num_streams",
+}
+_NOT_TAKEN = ("use-checkpoint-args", "max-position-embeddings")
+
+
+def model_flags(stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The flags that give the same model."""
+    for name, rule in FLAGS.items():
+        shapes_model = rule.shapes_model or (rule.sets or rule.feeds).startswith("architecture")
+        if shapes_model and name not in _NOT_TAKEN and (values := _values(stored, name)):
+            yield f"--{name}", values[0]
+    if "add_bias_linear" in stored:
+        yield "--disable-bias-linear", not stored["add_bias_linear"]
+
+
+def _values(stored: dict[str, Any], name: str) -> list[Any]:
+    """Under each of the flag's names, with one that is set first."""
+    values = [stored[key] for key in (_STORED_AS.get(name), name.replace("-", "_")) if key and key in stored]
+    if name == "moe-layer-freq":  # a pattern by layer, or a period
+        values = [1 if isinstance(value, list) and all(value) else value for value in values]
+    if name == "no-rope-freq":
+        values = [None if isinstance(value, list) and not any(value) else value for value in values]
+    if name == "position-embedding-type" and stored.get("use_rotary_position_embeddings"):
+        values = ["rope"]
+    return sorted(values, key=lambda value: not value)
+
+
+def refuse_other_models(stored: dict[str, Any], checkpoint: Path) -> None:
+    flags, problems = Flags(checkpoint), []
+    for flag, value in model_flags(stored):
+        if FLAGS[flag.removeprefix("--")].shapes_model:
+            try:
+                flags.set(flag, value, f"load: the arguments in {checkpoint}")
+            except ValueError as problem:
+                problems.append(str(problem))
+    if problems:
+        raise ValueError("\n".join(problems))
+
+
+def differences(stored: dict[str, Any], shape: Architecture) -> list[str]:
+    """What the weights were trained with and the run will not use. It may be meant, as for a longer context."""
+    used: dict[str, Any] = {
+        "num-attention-heads": shape.heads,
+        "norm-epsilon": shape.norm_eps,
+        "rotary-base": shape.rope_theta,
+        "use-rope-scaling": bool(shape.rope_scaling),
+    }
+    if shape.rope_scaling:
+        used["rope-scaling-factor"] = shape.rope_scaling.factor
+    if shape.experts:
+        used |= {"moe-router-topk": shape.active_experts, "moe-router-pre-softmax": not shape.renormalize_routing}
+    return [
+        f"load: the weights were trained with --{name} {values[0]}, and this run has {value}"
+        for name, value in used.items()
+        if (values := _values(stored, name)) and values[0] not in (None, value)
+    ]
