@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
-from megatron_rl.config.upstream.reading import is_upstream_form, read_flags
+from megatron_rl.config.upstream.reading import MOST_PROBLEMS, is_upstream_form, read_flags
 from megatron_rl.config.upstream.translate import Translation, translate
 from megatron_rl.config.yaml_text import Location, format_yaml, parse_yaml, read_yaml
 
@@ -78,7 +78,8 @@ def read_config(
             value = overridden[location]
             if isinstance(value, str) and value and os.path.exists(value.partition(":")[0]):
                 _assign(settings, location, str(Path.cwd() / value))
-    raise ValueError("\n".join(_describe(problem, sources, path or "command line") for problem in problems))
+    described = [_describe(problem, sources, path or "command line") for problem in problems[:MOST_PROBLEMS]]
+    raise ValueError("\n".join(described + ["and more"] * (len(problems) > MOST_PROBLEMS)))
 
 
 def dump_config(config: Config) -> str:

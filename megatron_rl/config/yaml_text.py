@@ -6,10 +6,15 @@ from typing import Any
 
 import yaml
 
+from rollout.data.columns import DataError
+from rollout.data.encoding import decode
+
 Location = tuple[str | int, ...]
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 16 * MAX_BYTES  # with every alias written out
+MAX_DIGITS = 1000
 
 # The scalars of YAML 1.2, and yes/no. PyYAML's own 1.1 rules make text of `2e-5` and numbers of `010` and `12:30`.
 _SCALARS = {
@@ -19,36 +24,63 @@ _SCALARS = {
     "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
+_LAYOUT_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=#|$)|(?<=[:,{-])\xa0")
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {}  # noqa: RUF012 (PyYAML's own way to start afresh)
+    _nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        """Counts while parsing, which is the slow part."""
+        node = super().compose_node(parent, index)
+        self._nodes += isinstance(parent, yaml.SequenceNode) or index is not None  # a key has no index
+        if node and self._nodes > MAX_VALUES + 1:
+            raise _problem(f"more than {MAX_VALUES} values", node)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError):  # as from `!!int many`
+            raise _problem(f"this is not a valid {node.tag.rpartition(':')[2]}", node) from None
 
 
 class _Dumper(yaml.SafeDumper):
     pass
 
 
+def _problem(cause: str, node: yaml.Node) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=node.start_mark)
+
+
+def _whole_number(_: _Loader, node: yaml.Node) -> int:
+    if len(node.value) > MAX_DIGITS:
+        raise _problem(f"a number has more than {MAX_DIGITS} digits; if it is text, put it in quotes", node)
+    return int(node.value.replace("_", ""))
+
+
 for _tag, _pattern in _SCALARS.items():
     for _class in (_Loader, _Dumper):
         _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
 
 
 def read_yaml(path: Path) -> tuple[Any, dict[Location, int]]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"{path} is over {MAX_BYTES} bytes, which is too large for a config")
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"{path} is over {MAX_BYTES} bytes, which is too large for a config")
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")  # what older Windows editors save
+        text = decode(raw, str(path), errors="replace")  # a comment may be in any code page
+    except DataError as error:
+        raise ValueError(f"{path}, line {error.place}: {error}") from None
     if "\xa0" in text and not _keys_are_clean(text):
         # Text copied from a web page is laid out with no-break spaces, which YAML takes for letters.
-        text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,{-])\xa0|[ \xa0]+(?=#|$)", lambda spaces: " " * len(spaces[0]), text)
+        text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     return parse_yaml(text, str(path))
 
 
@@ -67,7 +99,7 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[Location, int]]:
         root = loader.get_single_node()
         if root is None:
             return None, lines
-        _record_lines(root, (), lines)
+        _record_lines(root, (), lines, MAX_CHARACTERS)
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -81,18 +113,26 @@ def format_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _record_lines(node: yaml.Node, location: Location, lines: dict[Location, int]) -> None:
+def _record_lines(node: yaml.Node, location: Location, lines: dict[Location, int], room: int) -> int:
+    """Follows aliases, so the limits hold for what they expand to. Returns the `room` left, in characters."""
     if len(location) > MAX_DEPTH or len(lines) > MAX_VALUES:
-        problem = f"more than {MAX_DEPTH} levels or {MAX_VALUES} values"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        raise _problem(f"more than {MAX_DEPTH} levels or {MAX_VALUES} values", node)
     children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
     if isinstance(node, yaml.MappingNode):
-        children = [(str(key.value), key, value) for key, value in node.value]
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _problem("a key must be a name, not a list or a mapping; put text with { } in quotes", key)
+            children.append((key.value, key, value))
+            room -= len(key.value)
     elif isinstance(node, yaml.SequenceNode):
         children = [(index, item, item) for index, item in enumerate(node.value)]
+    else:
+        room -= len(node.value)
+    if room < 0:
+        raise _problem(f"aliases repeat this until the text is over {MAX_CHARACTERS} characters", node)
     for name, start, child in children:
         if (*location, name) in lines:
-            problem = f"{name} is already set on line {lines[*location, name]}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=start.start_mark)
+            raise _problem(f"{name} is already set on line {lines[*location, name]}", start)
         lines[*location, name] = start.start_mark.line + 1
-        _record_lines(child, (*location, name), lines)
+        room = _record_lines(child, (*location, name), lines, room)
+    return room

@@ -1,6 +1,7 @@
 """What can be checked without loading a weight."""
 
 import os
+import sys
 from pathlib import Path
 
 from inference_server.model.architecture import Architecture
@@ -8,6 +9,7 @@ from inference_server.service import check_server_config
 from megatron_rl.config import Config
 from megatron_rl.run.hosts import host_count
 from megatron_rl.run.initial_model import model_shape
+from megatron_rl.run.size_limits import check_sizes, size_warnings
 from rollout.plugins import load_object, require_extra
 
 
@@ -15,19 +17,26 @@ def check_config(config: Config, missing: list[Path]) -> Architecture | None:
     """All of `--check`, but for what needs a `missing` file. A run has its rollout worker load the tasks instead."""
     from rollout.collector import Collector
 
+    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
+    shape = None if unknown else check_model(config)
     if not any(Path(file) in missing for it in config.environments for file in (it.train, it.eval) if file):
         Collector(config.environments, config.rollout, config.eval, config.seed)
+    warnings = size_warnings(config, shape) if shape else []
     if config.load and config.load not in missing:
-        from megatron_rl.backend.torch_dist import iteration_folder
+        from megatron_rl.backend.torch_dist import checked_arguments
+        from megatron_rl.config.upstream.stored import differences
 
-        iteration_folder(config.load)
-    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
-    return None if unknown else check_model(config)
+        stored = checked_arguments(config.load)
+        warnings += differences(stored, shape) if shape else []
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return shape
 
 
 def check_model(config: Config) -> Architecture:
     check_server_config(config.inference)
     shape = model_shape(config)
+    check_sizes(config, shape)
     if (config.inference.max_context or 0) > shape.max_context:
         raise ValueError(f"inference.max_context is above the model's {shape.max_context}")
     _check_layout(config, shape)

@@ -1,18 +1,19 @@
 """CSV and TSV. The separator and the header are found by the config's columns; cells stay text, as typed."""
 
 import csv
-import io
 import itertools
+import re
 import statistics
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from rollout.data.columns import Columns, DataError, fold, listing
+from rollout.data.limits import MAX_CELL_CHARACTERS, check_column_count
 from rollout.trajectory import Row
 
 _SEPARATORS = (",", ";", "\t", "|")
 _RECORDS_TO_SEARCH = 50
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _TOTALS = ("total", "totals", "grandtotal")
 
 Record = tuple[int, list[str]]
@@ -28,11 +29,12 @@ class _Header:
 
 
 def read_delimited(text: str, columns: Columns) -> Iterator[tuple[int | str, Row]]:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
     candidates = [header for separator in _SEPARATORS if (header := _find_header(text, separator, columns))]
     if not candidates:
         return
     header = max(candidates, key=lambda it: (it.known, len(it.cells) > 1, it.fit, len(it.cells)))
+    check_column_count(len(header.cells), header.line)
     try:
         names = columns.rename(header.cells)
     except ValueError as error:
@@ -77,12 +79,20 @@ def _body(text: str, header: _Header) -> Iterator[Record]:
     text = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]  # a title need not be valid CSV
     quoted = True
     if header.separator == "\t":  # many programs write TSV with no quoting, so a quote may be just a quote
-        quoted = False
-        with suppress(DataError):
-            quoted = all(True for _ in _records(text, "\t"))
+        quoted = _is_quoted_properly(text, "\t")
     records = _records(text, header.separator, padded=padded, quoted=quoted)
     _, names = next(records)
     return (record for record in records if record[1] != names)  # joined files repeat the header
+
+
+def _is_quoted_properly(text: str, separator: str) -> bool:
+    limit = csv.field_size_limit(2**31 - 1)  # or a cell over the limit would pass for a stray quote
+    try:
+        return all(True for _ in _records(text, separator))
+    except DataError:
+        return False
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _records(
@@ -90,7 +100,7 @@ def _records(
 ) -> Iterator[Record]:
     """The records that are not blank, each with the line on which it starts."""
     reader = csv.reader(
-        io.StringIO(text),
+        (line[0] for line in _LINE.finditer(text)),
         delimiter=separator,
         strict=strict,
         skipinitialspace=padded,
@@ -103,4 +113,7 @@ def _records(
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            cause = f"a cell is over the limit of {MAX_CELL_CHARACTERS:,} characters"
+            raise DataError(line, f"{cause}: close its quote or, if it is that long, use JSON Lines") from None
         raise DataError(line, f'a quoted cell is not closed properly ({error}); write " inside one as ""') from None

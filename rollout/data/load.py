@@ -1,6 +1,5 @@
 """Reads a whole data source and checks every row, so that no fault waits for the step that would meet it."""
 
-import gzip
 import hashlib
 import re
 import zlib
@@ -12,9 +11,10 @@ from pathlib import Path
 from rollout.data.arrow import is_saved_dataset, read_arrow, read_dataset, read_parquet
 from rollout.data.columns import Columns, DataError
 from rollout.data.delimited import read_delimited
-from rollout.data.encoding import decode
 from rollout.data.json_rows import read_json
+from rollout.data.limits import check_column_count
 from rollout.data.source import HubSource
+from rollout.data.text_file import read_text
 from rollout.environment import Split
 from rollout.trajectory import Row
 
@@ -72,6 +72,7 @@ def _checked_rows(
                 continue
             try:
                 if (found := tuple(row)) not in renamings:
+                    check_column_count(len(found), place)
                     renamings[found] = columns.rename(found)
                 rows.append(dict(zip(renamings[found], row.values(), strict=True)))
                 check_row(rows[-1])
@@ -82,6 +83,10 @@ def _checked_rows(
         raise ValueError(f"{name}{f', {where}' if where else ''}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{name}: cannot be read: {error}") from error
+    except MemoryError:
+        count = len(rows)
+        rows.clear()
+        raise ValueError(f"{name}: it does not fit in memory, which ran out after {count:,} rows") from None
     return rows
 
 
@@ -90,9 +95,8 @@ def _read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[t
         return read_parquet(path)
     if _suffix(path) == ".arrow":
         return read_arrow(path)
-    data = path.read_bytes()
-    text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, encoding)
-    is_json = _suffix(path) in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
+    text = read_text(path, encoding)
+    is_json = _suffix(path) in _JSON_SUFFIXES or re.match(r'\s*+(\[\s*+)?\{\s*"', text)
     return read_json(text, columns) if is_json else read_delimited(text, columns)
 
 

@@ -115,11 +115,8 @@ def test_loosely_written_tables(write, text, questions):
         ("a.csv", "question;answer\nq;2,5\n", "line 2: the answer '2,5' is not a number"),
         ("a.csv", "question,answer\n,1\n", "line 2: 'question' is empty"),
         ("a.csv", "question,answer\n", "no rows"),
-        ("a.csv", "question,answer\nСколько?,1\n".encode("cp1251"), "line 2: this is not UTF-8.*`encoding`"),
-        ("a.csv", "question,answer\nいくつですか,1\n".encode("shift_jis"), "line 2: this is not UTF-8"),
-        ("a.csv", "question,answer\ncafé,1\n".encode("mac_roman"), "line 2: this is not UTF-8"),
-        ("a.csv", "question,answer\ncafé,1\n".encode("cp850"), "line 2: this is not UTF-8"),
-        ("a.csv", "question,answer\ncafé,1\n".encode() + b"caf\xe9,1\n", "line 3: this is not UTF-8"),
+        ("a.csv", "question,answer\nはい、1\n".encode("shift_jis"), "line 2: this is not UTF-8.*`encoding`"),
+        ("a.csv", "question,answer\nq,1\n".encode("utf-8-sig") + b"caf\xe9,1\n", "line 3: this is not valid utf-8"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", b"PAR1", "not a readable Parquet file"),
         ("a.jsonl", '{"question": "q", "answer": 1}\n\n{"question": "q", "ans', "line 3: the row is not valid JSON"),
@@ -137,6 +134,22 @@ def test_what_is_broken_or_ambiguous_is_refused(build, write, name, content, mes
     write(name, content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         build({"train": name})
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "cp850"])
+def test_what_is_read_as_windows_1252_is_shown_as_it_was_read(write, caplog, encoding):
+    [row] = load(write("a.csv", "question,answer\ncafé,1\n".encode(encoding)))
+    [warning] = caplog.messages
+    assert "a.csv, line 2: not UTF-8" in warning
+    assert row["question"] in warning
+    assert "`encoding`" in warning
+
+
+@pytest.mark.parametrize("text", ["√∑∫≤", "Ã©", "\x1b[0m", "±5°", "😀", "一二三四"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_is_read_as_it_is_however_odd_it_looks(write, caplog, text, encoding):
+    assert load(write("a.csv", f"question,answer\n{text},1\n".encode(encoding)))[0]["question"] == text
+    assert not caplog.messages
 
 
 def test_a_named_encoding(write):
