@@ -4,9 +4,11 @@ import argparse
 import importlib
 import signal
 import sys
+import traceback
 from types import ModuleType
 
 from inference_server.processes import ChildFailed
+from inference_server.terminal import printable
 from megatron_rl.errors import Interrupted, RunFailed
 
 _COMMANDS = {
@@ -47,8 +49,10 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(str(interruption), 128 + interruption.signal_number)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 128 + signal.SIGINT)
+    except Exception:  # its text may be a user's or a model's
+        return _fail(traceback.format_exc().rstrip(), 1)
 
 
 def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     return status
