@@ -31,11 +31,11 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {}  # noqa: RUF012 (PyYAML's own way to start afresh)
     _nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """Counts while parsing, which is the slow part."""
         node = super().compose_node(parent, index)
         self._nodes += isinstance(parent, yaml.SequenceNode) or index is not None  # a key has no index
-        if node and self._nodes > MAX_VALUES + 1:
+        if self._nodes > MAX_VALUES + 1:
             raise _problem(f"more than {MAX_VALUES} values", node)
         return node
 

@@ -17,10 +17,10 @@ def check_config(config: Config, missing: list[Path]) -> Architecture | None:
     """All of `--check`, but for what needs a `missing` file. A run has its rollout worker load the tasks instead."""
     from rollout.collector import Collector
 
-    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
-    shape = None if unknown else check_model(config)
     if not any(Path(file) in missing for it in config.environments for file in (it.train, it.eval) if file):
         Collector(config.environments, config.rollout, config.eval, config.seed)
+    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
+    shape = None if unknown else check_model(config)
     warnings = size_warnings(config, shape) if shape else []
     if config.load and config.load not in missing:
         from megatron_rl.backend.torch_dist import checked_arguments

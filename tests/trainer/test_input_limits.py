@@ -107,7 +107,7 @@ def check(tmp_path, tiny_model, capsys):
         ("eval.samples=1025", "eval.samples is 1,025; the limit is 1,024"),
         ("rollout.prompts_per_step=1e12", "rollout.prompts_per_step x group_size is 8,000,000,000,000; the limit"),
         ("rollout.max_tokens=3e9", "rollout.max_tokens is 3,000,000,000; the limit"),
-        ("eval.prompts=2e6", "eval.prompts is 2,000,000; the limit"),
+        ("eval.prompts=1e12", "eval.prompts is 1,000,000,000,000; the limit"),
         ("inference.num_blocks=1e12", "inference.num_blocks x block_size is 16,000,000,000,000; the limit"),
         ("parallel.data=1e5", "tensor x pipeline x data is 100,000; the limit"),
     ],

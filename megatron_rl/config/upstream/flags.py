@@ -17,7 +17,8 @@ class Flag:
 
 
 def _idle(reason: str, switches: str = "", valued: str = "", lists: str = "") -> dict[str, Flag]:
-    kinds = dict.fromkeys(switches.split(), bool) | dict.fromkeys(valued.split(), str)
+    kinds: dict[str, type] = dict.fromkeys(switches.split(), bool)
+    kinds |= dict.fromkeys(valued.split(), str)
     kinds |= dict.fromkeys(lists.split(), list)
     return {name: Flag(kind, idle=reason) for name, kind in kinds.items()}
 
