@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from inference_server.terminal import printable
 from inference_server.transport.auth import API_KEY_VARIABLE
 
 _DEFAULT_CONCURRENCY = 8
@@ -79,7 +80,7 @@ def _check(result: dict[str, Any]) -> int:
     if abs(reported - result["tokenizer_completion_tokens"]) > _RETOKENIZING_TOLERANCE * reported:
         print("warning: the server's count of output tokens is far from that of the text it sent", file=sys.stderr)
     for failure in failures:
-        print(f"error: {failure}", file=sys.stderr)
+        print(f"error: {printable(failure)}", file=sys.stderr)
     return 1 if failures else 0
 
 

@@ -1,6 +1,7 @@
 """`megatron-rl report`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 
@@ -11,9 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from megatron_rl.report.page import write_report
+    from megatron_rl.run.checkpoints import list_checkpoints
+    from megatron_rl.run.records import describe_gap, read_metrics
 
     try:
         print(f"Wrote {write_report(args.run, args.others)}")
     except OSError as error:
         raise ValueError(f"{error.filename}: {error.strerror}") from error
+    for folder in (args.run, *args.others):
+        reached = [row["step"] for row in read_metrics(folder)]
+        reached += [int(path.name.removeprefix("step_")) for path in list_checkpoints(folder / "checkpoints")]
+        if gap := describe_gap(folder, max(reached, default=0)):
+            print(f"warning: {gap}", file=sys.stderr)
     return 0

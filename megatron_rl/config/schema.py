@@ -137,16 +137,19 @@ class FaultConfig(Section):
 
 
 class WandbConfig(Section):
-    project: str = Field("megatron-rl", description="The W&B project.")
+    project: str = Field("megatron-rl", description="The W&B project. WANDB_PROJECT replaces the default.")
     entity: str | None = Field(None, description="The W&B team or user.")
-    name: str | None = Field(None, description="The run's name; by default its folder's.")
+    name: str | None = Field(None, description="The run's name; by default WANDB_NAME, or its folder's.")
     mode: Literal["auto", "online", "offline", "disabled"] = Field(
-        "auto", description="`auto` follows WANDB_MODE, and otherwise is online only where there is a login."
+        "auto", description="`auto` follows WANDB_MODE and `wandb offline`, and is online only with a login."
     )
 
 
 class Config(Section):
     model: str = Field(min_length=1, description="A hub name or a folder.")
+    revision: str | None = Field(
+        None, min_length=1, description="A branch, tag or commit of a hub model. A resumed run keeps its commit."
+    )
     environments: list[EnvironmentConfig] = Field(min_length=1, description="The tasks to train on.")
     output_dir: Path = Field(Path("runs/run"), description="From the working directory; by default runs/CONFIG_NAME.")
     seed: int = Field(0, ge=0, lt=2**63, description="All randomness derives from it.")

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from inference_server.model.files import find_files
+from megatron_rl.run.records import DamagedFile, read_records
+from megatron_rl.run.transcripts import check_rollouts
 from rollout.shortening import both_ends
 
 _MOST_STEPS, _MOST_EVALUATIONS, _MOST_EPISODES = 40, 6, 32
@@ -27,22 +29,36 @@ def sample_rollouts(run: Path, config: dict[str, Any]) -> dict[str, Any]:
     training, evaluation = (sorted((run / name).glob("step_*.jsonl")) for name in ("rollouts", "eval"))
     files = evenly(training, _MOST_STEPS) + evenly(evaluation, _MOST_EVALUATIONS)
     tokenizer = _find_tokenizer(run, config)
-    groups, sampled = [], len(files) < len(training) + len(evaluation)
+    check_rollouts(run, {_step(path) for path in evenly(training, _MOST_STEPS)})
+    groups: list[dict[str, Any]] = []
+    sampled = len(files) < len(training) + len(evaluation)
     for path in files:
-        budget = _TOKEN_BUDGET // len(files)
-        with path.open(encoding="utf-8") as lines:
-            for _, members in itertools.groupby(map(json.loads, lines), key=lambda record: record["group"]):
-                if budget <= 0:
-                    sampled = True
-                    break
-                records = list(members)
-                sampled |= len(records) > _MOST_EPISODES
-                episodes = [_episode(record, tokenizer) for record in records[:_MOST_EPISODES]]
-                budget -= sum(len(json.dumps(episode)) for episode in episodes) // 12  # about one token's bytes
-                step, held_out = int(path.stem.removeprefix("step_")), path.parent.name == "eval"
-                task = {name: records[0].get(name) for name in ("env", "task_id", "task")}
-                groups.append(task | {"step": step, "held_out": held_out, "episodes": episodes})
+        try:
+            shown, whole = _sample_file(path, _TOKEN_BUDGET // len(files), tokenizer)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DamagedFile(f"{path} holds a line that is not a trajectory: {error!r}") from error
+        groups, sampled = groups + shown, sampled or not whole
     return {"groups": groups, "sampled": sampled, "has_tokens": tokenizer is not None}
+
+
+def _sample_file(path: Path, budget: int, tokenizer: Tokenizer | None) -> tuple[list[dict[str, Any]], bool]:
+    """The first groups, and whether they are all that it holds."""
+    groups: list[dict[str, Any]] = []
+    whole = True
+    for _, members in itertools.groupby(read_records(path), key=lambda line: line[1]["group"]):
+        if budget <= 0:
+            return groups, False
+        records = [record for _, record in members]
+        whole &= len(records) <= _MOST_EPISODES
+        episodes = [_episode(record, tokenizer) for record in records[:_MOST_EPISODES]]
+        budget -= sum(len(json.dumps(episode)) for episode in episodes) // 12  # about one token's bytes
+        task = {name: records[0].get(name) for name in ("env", "task_id", "task")}
+        groups.append(task | {"step": _step(path), "held_out": path.parent.name == "eval", "episodes": episodes})
+    return groups, whole
+
+
+def _step(path: Path) -> int:
+    return int(path.stem.removeprefix("step_"))
 
 
 def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -77,9 +93,10 @@ def _spell(turn: dict[str, Any], tokenizer: Tokenizer) -> dict[str, list[Any]]:
 
 def _find_tokenizer(run: Path, config: dict[str, Any]) -> Tokenizer | None:
     other = config.get("inference", {}).get("tokenizer")
-    for name in [other] if other else [str((run / "hf").absolute()), config["model"]]:
+    exported = (str((run / "hf").absolute()), None)
+    for name, revision in [(other, None)] if other else [exported, (config["model"], config.get("revision"))]:
         try:
-            return Tokenizer.from_file(str(find_files(name) / "tokenizer.json"))
+            return Tokenizer.from_file(str(find_files(name, revision=revision) / "tokenizer.json"))
         except Exception:  # the library raises nothing narrower; the page says that tokens are not shaded
             continue
     return None

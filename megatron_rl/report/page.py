@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_rl.config.yaml_text import read_yaml
 from megatron_rl.report.episodes import evenly, sample_rollouts
-from megatron_rl.run.folder import read_metrics, write_whole
+from megatron_rl.run.records import read_metrics, write_whole
 from megatron_rl.run.statistics import SECTIONS
 
 _MOST_POINTS = 1000
@@ -18,8 +18,12 @@ _MOST_POINTS = 1000
 
 def write_report(run: Path, others: Sequence[Path] = ()) -> Path:
     folders = [run, *others]
-    if unfit := [it for it in folders if not (it / "metrics.jsonl").is_file() or not (it / "config.yaml").is_file()]:
-        raise ValueError(f"{unfit[0]} is no run's folder: it needs a metrics.jsonl and a config.yaml")
+    for folder in folders:
+        missing = [folder / name for name in ("metrics.jsonl", "config.yaml") if not (folder / name).is_file()]
+        if len(missing) == 2:
+            raise ValueError(f"{folder} is no run's folder: it needs a metrics.jsonl and a config.yaml")
+        if missing:
+            raise ValueError(f"{missing[0]} is missing, and the report needs it")
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
     config = read_yaml(run / "config.yaml")[0]

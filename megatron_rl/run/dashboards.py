@@ -1,17 +1,16 @@
 """W&B and TensorBoard, each from a thread of its own, so that their outages cannot slow or stop training."""
 
 import importlib.metadata
-import netrc
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, Self
 
 from megatron_rl.config import Config
+from megatron_rl.config.schema import WandbConfig
 from megatron_rl.run.folder import RunFolder
 from megatron_rl.run.statistics import SECTIONS, Metrics
 from rollout.shortening import both_ends
@@ -40,13 +39,14 @@ class _Sender(NamedTuple):
 class Dashboards:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._mode = _choose_mode(config.wandb.mode)
+        if config.wandb.mode == "online":
+            _require_login()
         self._senders: list[_Sender] = []
         self._next = _Record()
         self._exit_code = 0
 
     def __enter__(self) -> Self:
-        if self._mode != "disabled":
+        if self._config.wandb.mode != "disabled":
             self._start("W&B", self._send_to_wandb, remedy=", and `wandb sync` uploads the rest")
         if self._config.tensorboard:
             self._start("TensorBoard", self._send_to_tensorboard)
@@ -107,25 +107,35 @@ class Dashboards:
     def _send_to_wandb(self, records: Iterator[_Record]) -> None:
         import wandb
 
-        settings, versions = self._config.wandb, {name: _version(name) for name in _LIBRARIES}
-        run = wandb.init(
-            project=settings.project,
-            entity=settings.entity,
-            name=settings.name or self._folder.path.name,
+        with _wandb_settings() as settings:
+            if (mode := _choose_mode(self._config.wandb.mode, settings)) == "disabled":
+                return
+            run = self._open_wandb_run(settings, mode)
+            # W&B drops a row whose own step it has passed, as it has for the steps that a resume redoes.
+            run.define_metric("*", step_metric="step")
+            for record in records:
+                row = record.scalars | {name: wandb.Histogram(values) for name, values in record.histograms.items()}
+                if record.table:
+                    row["rollout_table"] = wandb.Table(_TABLE_COLUMNS, record.table)
+                run.log(row, step=max(record.step, run.step), commit=True)
+            run.finish(self._exit_code)
+
+    def _open_wandb_run(self, settings: Any, mode: Any) -> Any:
+        """What the config sets comes first, then W&B's settings, then our defaults."""
+        import wandb
+
+        ours, versions = self._config.wandb, {name: _version(name) for name in _LIBRARIES}
+        return wandb.init(
+            project=(ours.project == WandbConfig().project and settings.project) or ours.project,
+            entity=ours.entity,
+            name=ours.name or settings.run_name or self._folder.path.name,
             id=self._folder.run_id,
-            resume="allow" if self._mode == "online" else None,
-            mode=self._mode,
+            resume=None if mode == "offline" else "allow",
+            mode=mode,
             dir=self._folder.path,
             config=self._config.model_dump(mode="json") | {"versions": versions},
             settings=wandb.Settings(silent=True, console="off"),
         )
-        for record in records:
-            row = record.scalars | {name: wandb.Histogram(values) for name, values in record.histograms.items()}
-            if record.table:
-                row["rollout_table"] = wandb.Table(_TABLE_COLUMNS, record.table)
-            run.log(row, step=record.step, commit=True)
-        run.finish(self._exit_code)
-        wandb.teardown()
 
     def _send_to_tensorboard(self, records: Iterator[_Record]) -> None:
         import torch
@@ -151,23 +161,36 @@ def _version(name: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=name)), None)
 
 
-def _choose_mode(mode: str) -> Literal["online", "offline", "disabled"]:
-    """Never online without a login, since W&B would then ask for one."""
-    asked = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
-    if asked in ("offline", "disabled"):
-        return "offline" if asked == "offline" else "disabled"
-    if _has_login():
-        return "online"
-    if mode == "online":
-        raise ValueError("wandb.mode is online, but there is no login: run `wandb login` or set WANDB_API_KEY")
-    return "offline"
+@contextmanager
+def _wandb_settings() -> Iterator[Any]:
+    """W&B's own, from its settings files and its variables, for as long as its session lasts."""
+    import wandb
+    from wandb.sdk.wandb_setup import singleton  # `wandb.setup` would also start its service
 
-
-def _has_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
     try:
-        hosts = netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
-    return urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc in hosts
+        yield singleton().settings
+    finally:
+        wandb.teardown()
+
+
+def _choose_mode(configured: str, settings: Any) -> str:
+    """Never online without a login, since W&B would then ask for one."""
+    mode = settings.mode if configured == "auto" else configured
+    return mode if mode == "disabled" or (mode not in ("offline", "dryrun") and _has_login(settings)) else "offline"
+
+
+def _has_login(settings: Any) -> bool:
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+
+
+def _require_login() -> None:
+    import wandb
+
+    try:
+        with _wandb_settings() as settings:
+            if not _has_login(settings):
+                raise ValueError("wandb.mode is online, but there is no login: run `wandb login` or set WANDB_API_KEY")
+    except wandb.Error as error:
+        raise ValueError(f"wandb.mode is online, but W&B's settings are unusable: {error}") from error

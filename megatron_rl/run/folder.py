@@ -4,32 +4,39 @@ import datetime
 import fcntl
 import json
 import math
-import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.config import Config, dump_config
-from megatron_rl.run.checkpoints import Checkpoints
+from megatron_rl.run.checkpoints import Checkpoints, RunState, flush
 from megatron_rl.run.display import Display
+from megatron_rl.run.records import DamagedFile, describe_gap, read_metrics, write_whole, writing
+from megatron_rl.run.resuming import check_settings, pinned
 from megatron_rl.run.statistics import Metrics
-from megatron_rl.run.transcripts import format_groups, read_groups, rollouts_path
+from megatron_rl.run.transcripts import evaluation_path, format_groups, read_groups, rollouts_path
 from rollout.trajectory import Group
 
 FORMAT = 1
+_SIGNS_OF_A_RUN = ("metrics.jsonl", "run.json")
 
 
 class RunFolder:
     def __init__(self, config: Config, display: Display) -> None:
         """Reads what an earlier run left, and raises ValueError where this one cannot follow it. Changes nothing."""
-        self.path, self.display, self._config = config.output_dir.expanduser().absolute(), display, config
-        self.checkpoints = Checkpoints(self.path / "checkpoints", config)
+        self.path, self.display = config.output_dir.expanduser().absolute(), display
+        self.checkpoints = Checkpoints(config)
         self.resumed = self.checkpoints.newest_state()
-        if not self.resumed and (self.path / "hf").exists():
+        self.config = pinned(config, self.resumed)
+        if self.resumed:
+            check_settings(self.config, self.resumed, self.checkpoints.path(self.resumed.step))
+            if gap := describe_gap(self.path, self.resumed.step):
+                display.warn(gap)
+        elif (self.path / "hf").exists():
             raise ValueError(f"{self.path} holds a finished run with no checkpoint: choose another output_dir")
-        if (self.path / "config.yaml").exists() and not (self.path / "metrics.jsonl").exists():
+        elif (self.path / "config.yaml").exists() and not any((self.path / name).exists() for name in _SIGNS_OF_A_RUN):
             raise ValueError(f"{self.path} has a config.yaml that a run would overwrite: choose another output_dir")
         self.start_step = self.resumed.step if self.resumed else 0
         self.run_id = self.resumed.run_id if self.resumed else secrets.token_hex(6)
@@ -44,10 +51,10 @@ class RunFolder:
             for path in (self.path / name).glob("step_*.jsonl"):
                 if not self.resumed or int(path.stem.removeprefix("step_")) > self.start_step:
                     path.unlink()
-        kept = [row for row in read_metrics(self.path) if self.resumed and row["step"] <= self.start_step]
-        self.last_metrics = kept[-1] if kept else {}
+        kept = [row for row in read_metrics(self.path) if row["step"] <= self.start_step] if self.resumed else []
+        self.last_metrics = next((row for row in kept if row["step"] == self.start_step), {})
         self._replace_metrics(kept)
-        write_whole(self.path / "config.yaml", dump_config(self._config))
+        write_whole(self.path / "config.yaml", dump_config(self.config))
 
     def announce(self, addresses: dict[str, Any]) -> None:
         write_whole(
@@ -56,7 +63,8 @@ class RunFolder:
 
     def show_phase(self, phase: str) -> None:
         self.phase = phase
-        (self.path / "phase").write_text(phase)
+        with writing(path := self.path / "phase"):
+            path.write_text(phase)
         self.display.show_phase(phase)
 
     def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
@@ -64,13 +72,24 @@ class RunFolder:
 
     def write_evaluation(self, step: int, groups: list[Group]) -> None:
         if groups:
-            write_whole(self._evaluation_path(step), format_groups(groups))
+            write_whole(evaluation_path(self.path, step), format_groups(groups))
 
     def show_outcome(self) -> None:
-        paths = [self._evaluation_path(step) for step in (0, self._config.steps)]
-        before, after = (read_groups(path) if path.exists() else [] for path in paths)
-        self.display.show_outcome(read_metrics(self.path)[0], self.last_metrics, before, after)
-        self.display.say(f"\nDone. The model is in {self._config.output_dir / 'hf'}")
+        paths = [evaluation_path(self.path, step) for step in (0, self.config.steps)]
+        try:
+            before, after = (read_groups(path) if path.exists() else [] for path in paths)
+        except DamagedFile as error:
+            self.display.warn(str(error))
+            before, after = [], []
+        first = next((row for row in read_metrics(self.path) if row["step"] == 0), {})
+        self.display.show_outcome(first, self.last_metrics, before, after)
+        self.display.say(f"\nDone. The model is in {self.config.output_dir / 'hf'}")
+
+    def save(self, state: RunState, save_tensors: Callable[[Path], None]) -> None:
+        with writing(metrics := self.path / "metrics.jsonl"):
+            if metrics.exists():
+                flush(metrics)  # or a power cut could leave them behind the checkpoint
+        self.checkpoints.save(state, save_tensors)
 
     def write_metrics(self, metrics: Metrics) -> None:
         """Replaces the last line where that is of the same step."""
@@ -78,12 +97,9 @@ class RunFolder:
         if self.last_metrics.get("step") == row["step"]:
             self._replace_metrics([*read_metrics(self.path)[:-1], row])
         else:
-            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            with writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
         self.last_metrics = row
-
-    def _evaluation_path(self, step: int) -> Path:
-        return self.path / "eval" / f"step_{step:06d}.jsonl"
 
     def _replace_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_whole(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
@@ -103,21 +119,3 @@ def exclusive(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise ValueError(f"output_dir: another run is using {folder}") from None
         yield
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """Every whole line; a crash may have cut the last."""
-    path = run / "metrics.jsonl"
-    try:
-        rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
-        return sorted(rows, key=lambda row: int(row["step"]))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from error
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    os.replace(draft, path)

@@ -9,25 +9,28 @@ from typing import TYPE_CHECKING, Any
 from inference_server.model.architecture import Architecture
 from inference_server.model.files import find_files, resolve_model
 from megatron_rl.config import Config
+from megatron_rl.run.records import write_whole
 
 if TYPE_CHECKING:
     import torch
 
 
-def describe_model(model: str, architecture: dict[str, Any] | None = None) -> dict[str, Any]:
+def describe_model(
+    model: str, architecture: dict[str, Any] | None = None, revision: str | None = None
+) -> dict[str, Any]:
     """What its config.json holds, or will hold."""
     if architecture is None:
-        return json.loads((resolve_model(model, weights=False) / "config.json").read_text(encoding="utf-8-sig"))
+        return json.loads((resolve_model(model, weights=False, revision=revision) / "config.json").read_bytes())
     if "vocab_size" in architecture:
         return architecture
-    return architecture | {"vocab_size": _token_count(model)}
+    return architecture | {"vocab_size": len(_tokenizer(model, revision))}
 
 
 def model_shape(config: Config) -> Architecture:
     if config.architecture is None:
-        return Architecture.read(resolve_model(config.model, weights=False))
+        return Architecture.read(resolve_model(config.model, weights=False, revision=config.revision))
     try:
-        return Architecture.from_config(describe_model(config.model, config.architecture))
+        return Architecture.from_config(describe_model(config.model, config.architecture, config.revision))
     except ValueError as error:
         raise ValueError(f"architecture: {error}") from error
 
@@ -35,33 +38,46 @@ def model_shape(config: Config) -> Architecture:
 def initial_model(config: Config) -> Path:
     """A Hugging Face folder. One that has to be built is kept with the run, by whichever rank comes first."""
     if config.architecture is None and config.load is None:
-        return resolve_model(config.model)
+        return resolve_model(config.model, revision=config.revision)
     from megatron_rl.backend.torch_dist import read_weights
     from megatron_rl.run.export import export_model
 
     folder = config.output_dir.expanduser().absolute() / "initial_model"
-    origin, wanted = folder / "origin.json", config.model_dump_json(include={"model", "architecture", "load", "seed"})
+    origin = folder / "origin.json"
+    wanted = config.model_dump(mode="json", include={"model", "revision", "architecture", "load", "seed"})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(".initial_model.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not origin.exists() or origin.read_text() != wanted:
-            needed = _token_count(config.model)
-            stated = describe_model(config.model) if config.architecture is None else config.architecture
+        if not _is_built_from(origin, wanted):
+            needed = len(_tokenizer(config.model, config.revision))
+            stated = (
+                describe_model(config.model, None, config.revision)
+                if config.architecture is None
+                else config.architecture
+            )
             shape = Architecture.from_config(description := {"vocab_size": needed} | stated)
             if needed > shape.vocab_size:
                 raise ValueError(f"architecture: vocab_size is {shape.vocab_size}, and the tokenizer has {needed} ids")
             spread = description.get("initializer_range", 0.02)
             weights = read_weights(config.load, shape) if config.load else _random_weights(shape, spread, config.seed)
-            export_model(weights, find_files(config.model), description, folder)
-            origin.write_text(wanted)
+            export_model(weights, find_files(config.model, revision=config.revision), description, folder)
+            write_whole(origin, json.dumps(wanted))
     return folder
 
 
-def _token_count(model: str) -> int:
+def _is_built_from(origin: Path, wanted: dict[str, Any]) -> bool:
+    """Another version may have recorded fewer keys."""
+    try:
+        return all(wanted.get(key) == value for key, value in json.loads(origin.read_text()).items())
+    except (OSError, ValueError):
+        return False
+
+
+def _tokenizer(model: str, revision: str | None) -> Any:
     from inference_server.chat.tokenizer import load_tokenizer
 
     try:
-        return len(load_tokenizer(find_files(model)))
+        return load_tokenizer(find_files(model, revision=revision))
     except (OSError, ValueError) as error:
         raise ValueError(f"model: {model} has no tokenizer that loads: {error}") from error
 

@@ -8,13 +8,17 @@ from contextlib import ExitStack
 from inference_server.processes import Supervisor, tune_torch
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
+from megatron_rl.run.checkpoints import Checkpoints
 from megatron_rl.run.dashboards import Dashboards
 from megatron_rl.run.display import Display
 from megatron_rl.run.folder import RunFolder, exclusive
 from megatron_rl.run.initial_model import initial_model
 from megatron_rl.run.preflight import check_model
+from megatron_rl.run.records import DamagedFile
+from megatron_rl.run.resuming import edited_files, pinned, trainer_checksums
 from megatron_rl.run.rollouts import Replay, Rollouts
 from megatron_rl.run.stopping import StopRequest
+from megatron_rl.run.transcripts import check_rollouts
 
 
 def train(config: Config) -> None:
@@ -25,6 +29,7 @@ def train(config: Config) -> None:
     if rank := int(os.environ.get("RANK", 0)):
         from megatron_rl.run.ranks import RankLaunch, follow
 
+        config = pinned(config, Checkpoints(config).newest_state(verify=False))  # rank 0 verifies it
         check_model(config)
         follow(RankLaunch(config, initial_model(config), rank, None))
         return
@@ -32,17 +37,25 @@ def train(config: Config) -> None:
     stop = StopRequest()
     with stop.listening(), exclusive(config.output_dir), Display(config.steps) as display, ExitStack() as cleanup:
         folder = RunFolder(config, display)
+        config = folder.config
         dashboards = Dashboards(config, folder)
         supervisor = cleanup.enter_context(Supervisor())
         if config.replay:
+            check_rollouts(config.replay, range(folder.start_step + 1, config.steps + 1))
             rollouts: Rollouts | Replay = Replay(config, config.replay, supervisor, folder)
         else:
             rollouts = Rollouts(config, supervisor, folder, stop)
-        _report_edits(config, folder, rollouts.fingerprints)
+        if resumed := folder.resumed:
+            _report_edits(
+                folder, [name for name, it in rollouts.fingerprints.items() if resumed.fingerprints.get(name) != it]
+            )
         check_model(config)
         model_folder = initial_model(config)
         if isinstance(rollouts, Rollouts):
             rollouts.start_engine(model_folder)
+        checksums = trainer_checksums(config, model_folder)
+        if resumed:
+            _report_edits(folder, edited_files(resumed, checksums, model_folder))
 
         # Imported only now, while the engine and the server load beside us.
         from megatron_rl.run.loop import Run
@@ -60,8 +73,11 @@ def train(config: Config) -> None:
             if isinstance(rollouts, Rollouts):
                 rollouts.attach(ranks, folder.start_step, cleanup)
             display.say(f"Training {config.model} on {ranks.device.type} in {ranks.precision}; see {config.output_dir}")
+            run = Run(config, model_folder, checksums, folder, ranks, rollouts, dashboards, stop)
             try:
-                Run(config, model_folder, folder, ranks, rollouts, dashboards, stop).to_the_end()
+                run.to_the_end()
+            except DamagedFile:
+                raise
             except ValueError as error:  # past the start it is no bad input, and its traceback matters
                 raise RunFailed(traceback.format_exc()) from error
             ranks.finish()
@@ -81,16 +97,15 @@ def _write_report(folder: RunFolder) -> None:
     try:
         if folder.last_metrics:
             folder.display.say(f"The report is {write_report(folder.path)}")
-    except (OSError, ValueError) as error:
-        folder.display.warn(f"the report could not be written: {error}")
+    except (OSError, ValueError, RunFailed) as error:
+        folder.display.warn(f"there is no report: {error}")
 
 
-def _report_edits(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> None:
-    for name, digest in fingerprints.items():
-        if folder.resumed and folder.resumed.fingerprints.get(name) != digest:
-            if folder.start_step == config.steps:
-                raise ValueError(
-                    f"{name} has changed, but {config.output_dir} holds a finished run: choose another output_dir to "
-                    "start afresh, or raise steps to go on"
-                )
-            folder.display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")
+def _report_edits(folder: RunFolder, edited: list[str]) -> None:
+    for name in edited:
+        if folder.start_step == folder.config.steps:
+            raise ValueError(
+                f"{name} has changed, but {folder.config.output_dir} holds a finished run: choose another output_dir "
+                "to start afresh, or raise steps to go on"
+            )
+        folder.display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")

@@ -8,23 +8,25 @@ from pathlib import Path
 
 from megatron_rl.algorithm.advantages import group_advantages
 from megatron_rl.config import Config
-from megatron_rl.errors import Interrupted
+from megatron_rl.errors import Interrupted, RunFailed
 from megatron_rl.run.advice import Advisor
 from megatron_rl.run.checkpoints import RunState
 from megatron_rl.run.dashboards import Dashboards
-from megatron_rl.run.export import export_model
+from megatron_rl.run.export import export_step, exported_step
 from megatron_rl.run.folder import RunFolder
-from megatron_rl.run.initial_model import describe_model
+from megatron_rl.run.model_files import files_as_trained
 from megatron_rl.run.ranks import Ranks, Update
 from megatron_rl.run.rollouts import Replay, Rollouts
 from megatron_rl.run.statistics import Metrics, evaluation_metrics, rollout_metrics
 from megatron_rl.run.stopping import StopRequest
+from megatron_rl.run.unscored import unscored_environments
 
 
 @dataclass
 class Run:
     config: Config
     model_folder: Path
+    checksums: dict[str, int]
     folder: RunFolder
     ranks: Ranks
     rollouts: Rollouts | Replay
@@ -33,7 +35,24 @@ class Run:
     _advisor: Advisor = field(default_factory=Advisor)
     _seconds: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # Read at the start, as the server reads them: by the end they may have been edited.
+        self._model_files = files_as_trained(self.model_folder, self.config.inference)
+
     def to_the_end(self) -> None:
+        try:
+            self._train_remaining_steps()
+            failures = unscored_environments(self.config, self.folder.path)
+            if len(failures) < len(self.config.environments):  # the others' training is worth keeping
+                self._export()
+            if failures:
+                raise RunFailed("\n".join(failures))
+        except BaseException:
+            self._warn_of_stale_export()
+            raise
+        self.folder.show_outcome()
+
+    def _train_remaining_steps(self) -> None:
         done, steps, every = self.folder.start_step, self.config.steps, self.config.checkpoint.every
         self.stop.at_once = not every
         try:
@@ -49,9 +68,18 @@ class Run:
                 self._save(done)
                 self.folder.display.say(f"Saved step {done}; the same command resumes from there")
             raise
+
+    def _export(self) -> None:
         with self._phase("export"), self.ranks.weights() as weights:
-            export_model(weights, self.model_folder, describe_model(str(self.model_folder)), self.folder.path / "hf")
-        self.folder.show_outcome()
+            export_step(weights, self._model_files, self.folder.run_id, self.config.steps, self.folder.path / "hf")
+
+    def _warn_of_stale_export(self) -> None:
+        exported, reached = self.folder.path / "hf", self.folder.last_metrics.get("step")
+        if exported.exists() and (step := exported_step(exported)) != reached:
+            self.folder.display.warn(
+                f"{exported} is stale: it holds {'an earlier end of this run' if step is None else f'step {step}'}, "
+                f"and the run has reached step {reached}. `megatron-rl export` makes a model of the newest checkpoint"
+            )
 
     def _train(self, step: int) -> Metrics:
         config, rollouts, started = self.config, self.rollouts, time.perf_counter()
@@ -124,9 +152,13 @@ class Run:
             precision=self.ranks.precision,
             fingerprints=self.rollouts.fingerprints,
             owed=[batch for batch in self.rollouts.finished.values() if batch.step],
+            checksums=self.checksums,
+            chat_template=self._model_files["chat_template.jinja"].decode()
+            if self.config.inference.chat_template
+            else None,
         )
         with self._phase("checkpoint"):
-            self.folder.checkpoints.save(state, self.ranks.save)
+            self.folder.save(state, self.ranks.save)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

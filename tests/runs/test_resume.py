@@ -109,7 +109,7 @@ def test_more_steps_extend_a_run_and_an_edited_file_is_reported(finished, tmp_pa
     assert [row["step"] for row in read_metrics(run)] == list(range(6))
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step_000004", "step_000005"]
     assert {path.stem for path in run.glob("wandb/*/*.wandb")} == {f"run-{json.loads(state.read_text())['run_id']}"}
-    assert [row["_step"] for row in read_offline_history(run)] == list(range(6))
+    assert [row["step"] for row in read_offline_history(run)] == list(range(6))
 
 
 def test_what_would_make_a_resume_wrong_is_refused_and_changes_nothing(finished, tmp_path):
