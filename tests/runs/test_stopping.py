@@ -3,10 +3,14 @@
 import signal
 import time
 
+import psutil
 import pytest
 
 from megatron_rl.errors import Interrupted
+from megatron_rl.run.checkpoints import find_checkpoint, read_state
+from megatron_rl.run.folder import read_metrics
 from megatron_rl.run.stopping import StopRequest
+from tests.support.training import hold, start_training, write_config
 
 
 @pytest.fixture
@@ -41,3 +45,19 @@ def test_only_a_repeated_ctrl_c_forces(stop, monkeypatch):
         forced.append(forces(number))
     assert forced == [False, False, False, False, True]
     assert not stop.orderly
+
+
+def test_sigterm_to_every_process_of_the_job_saves(babbler, tmp_path):
+    config = write_config(tmp_path, babbler, parallel={"data": 2}, rollout={"lag": 1}, checkpoint={"every": 100})
+    hold(config, 12)
+    with start_training(config) as training:
+        training.wait_for_step(2)
+        trainer = psutil.Process(training.process.pid)
+        for process in [*trainer.children(recursive=True), trainer]:
+            process.terminate()
+        training.wait_for(lambda: "Stopping" in training.output)
+        training.process.terminate()  # as torchrun forwards it
+        hold(config)
+        assert training.exit_status() == 128 + signal.SIGTERM, training.output
+        assert training.leftovers() == []
+    assert read_state(find_checkpoint(training.run)).step == read_metrics(training.run)[-1]["step"]
