@@ -170,7 +170,7 @@ class EnvironmentConfig(_Section):
     train: DataSource | None = Field(None, description="A file, a folder or hf:NAME[:SUBSET][@SPLIT].")
     eval: DataSource | None = Field(None, description="Held-out tasks, given in the same way.")
     holdout: int | None = Field(None, ge=1, description="Set this many different tasks aside for evaluation.")
-    encoding: str | None = Field(None, description="Text encoding of the files, where it cannot be detected.")
+    encoding: str | None = Field(None, description="Text encoding of the files, where it is not Unicode.")
     columns: tuple[str, ...] = Field((), description="More columns that must exist, spelled as your code reads them.")
     prompt_field: str = Field("question", description="The column with the prompt: text or chat messages.")
     prompt_template: str | None = Field(None, description="A prompt with {column} in it, in place of `prompt_field`.")

@@ -1,12 +1,13 @@
 """From a row to the prompt of a single-turn task."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from rollout.config import EnvironmentConfig
-from rollout.data.columns import cell, parse_cell
+from rollout.data.columns import cell, fold, parse_cell
 from rollout.trajectory import Message, Row
 
 # Only {name} is a column, so the braces of LaTeX and JSON need no escaping. {{name}} stands for the text {name}.
@@ -23,14 +24,15 @@ class Prompter:
         self._template, self._field, self._chat = config.prompt_template, config.prompt_field, config.chat
         self._tools_field = config.tools_field if config.chat else None
         self._tools_named = self._tools_field not in (None, EnvironmentConfig.model_fields["tools_field"].default)
-        self.columns: tuple[str, ...] = (self._field,)
+        named_tools = (self._tools_field,) if self._tools_field and self._tools_named else ()
+        self.columns: tuple[str, ...] = (self._field, *named_tools)
         if self._template is None:
             return
         used = [match for match in _PLACEHOLDER.finditer(self._template) if match[3]]
         if any(match[3] == self._tools_field for match in used):  # the template shows them itself
             self._tools_field = None
         used = [match for match in used if "." not in match[3]] or used  # {os.path} may be mere text
-        self.columns = tuple(match[3] for match in used)
+        self.columns = (*(match[3] for match in used), *named_tools)
         if not used:
             raise ValueError(f"{config.name}: `prompt_template` names no column; write one as {{question}}")
         if latex := next((match for match in used if match[2]), None):  # \boxed{answer} would give the answer away
@@ -40,7 +42,7 @@ class Prompter:
         """In OpenAI's form. A column that only happens to be named `tools` offers none."""
         if not (field := self._tools_field):
             return []
-        value = cell(row, field) if self._tools_named else row.get(field)
+        value = cell(row, field) if self._tools_named else row.get(_spelling(field, tuple(row)))
         meant = isinstance(value, str) and bool(_OBJECTS_AS_TEXT.match(value))
         if isinstance(value, str) and (meant or self._tools_named):
             value = parse_cell(value)
@@ -93,6 +95,12 @@ def _is_message(value: object) -> bool:
     if not isinstance(value, dict) or value.get("role") not in _ROLES:
         return False
     return isinstance(value.get("content"), str | list) or bool(value.get("tool_calls"))
+
+
+@functools.lru_cache(maxsize=256)
+def _spelling(name: str, columns: tuple[str, ...]) -> str:
+    """The file's own. A column that the config does not name is not renamed, since rewards may read it."""
+    return name if name in columns else next((it for it in columns if fold(it) == fold(name)), name)
 
 
 def _substitute(match: re.Match[str], row: Row) -> str:

@@ -36,7 +36,8 @@ class SingleTurnPlayer:
         # TRL's rewards get None for a column that a row lacks, so one row with it is enough.
         self.sparse_columns = tuple(name for it in self._graders if it.form.may_abstain for name in it.columns)
         self.table_columns: dict[str, None] = {}
-        self.columns = Columns(tuple(required), optional=(config.answer_field, *self.sparse_columns))
+        optional = [name for it in self._graders for name in it.form.optional_columns]
+        self.columns = Columns(tuple(required), (config.answer_field, *self.sparse_columns, *optional))
         self._dotted_columns = [name for name in required if "." in name]
 
     def check_row(self, row: Row) -> None:

@@ -57,6 +57,7 @@ class Form(ABC):
     sees_all: ClassVar[bool]  # unless the config says otherwise: the reasoning and the stop string too
     may_abstain: ClassVar[bool] = False  # None means "does not apply", and not "could not be scored"
     columns: tuple[str, ...] = ()  # that it is known to read
+    optional_columns: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
         """Raises TypeError where the function cannot be called in this form."""
@@ -148,6 +149,7 @@ class VerlForm(Form):
     """`compute_score` by keyword, in the singular or the plural, or a scorer of `(text, ground_truth)`."""
 
     sees_all = True
+    optional_columns = ("data_source", _VERL_ANSWER, "ground_truth", "extra_info")
 
     def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
         super().__init__(reference, parameters, config, answer_field)

@@ -113,7 +113,7 @@ class Grader:
         except TimeoutError:
             return call.timed_out(self._seconds)
         except UserCodeFailed as failure:
-            return call.failed(str(failure))
+            return [failure] * (call.batch or 1)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

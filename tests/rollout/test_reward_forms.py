@@ -85,7 +85,7 @@ def verl(*rewards, **keys):
 
 async def test_a_reward_that_does_not_apply_is_left_out_of_the_sum(server, write, connected):
     write("mixed.jsonl", [{"question": "a", "answer": "ok"}, {"question": "b", "rhyme": "x"}, {"question": "c"}])
-    async with connected(rewarded("sums", "poems", train="mixed.jsonl", shuffle=False, error_reward=-1)) as collector:
+    async with connected(rewarded("sums", "poems", train="mixed.jsonl", shuffle=False)) as collector:
         episodes = [(await collector.group(index)).trajectories[0] for index in range(3)]
     assert [(it.reward, it.reward_parts) for it in episodes] == [(1, {"sums": 1}), (2, {"poems": 2}), (None, {})]
 

@@ -78,6 +78,13 @@ async def test_a_rows_tools_reach_the_prompt(server, tmp_path, play, tools):
     assert server.requests[0]["tools"] == TOOLS
 
 
+@pytest.mark.parametrize(("header", "keys"), [("Tools", {}), ("Functions", {"tools_field": "functions"})])
+async def test_the_tools_column_is_found_whatever_its_case(server, write, play, header, keys):
+    write("tools.jsonl", [{"question": "Go", header: TOOLS, "answer": 1}])
+    await play({"train": "tools.jsonl", **keys})
+    assert server.requests[0]["tools"] == TOOLS
+
+
 @pytest.mark.parametrize(
     ("tools", "keys"),
     [
