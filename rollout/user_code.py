@@ -25,6 +25,7 @@ T = TypeVar("T")
 BLOCKED_SECONDS = 30.0
 _CLEANUP_SECONDS = 5.0
 _PROGRAM_GRACE_SECONDS = 2.0
+_HELD_UP_SECONDS = 0.25
 _NOT_THE_USERS = (threading.__file__, f"{Path(asyncio.__file__).parent}/", f"{Path(__file__).parent}/")
 _BLOCKING_ADVICE = "Move the call into `asyncio.to_thread` or a subprocess. It stands here"
 
@@ -44,6 +45,10 @@ class UserCodeTimedOut(UserCodeFailed):
 
 class Unscorable(UserCodeFailed):
     """It gave no number, or met an outage. That says nothing of the reply, so no key turns it into a reward."""
+
+
+class HeldUp(UserCodeTimedOut, Unscorable):
+    """Its time ran out while another call blocked the loop."""
 
 
 def describe(error: BaseException) -> str:
@@ -69,6 +74,7 @@ class UserLoop:
         self._loop = LoopWithSpareThreads()
         self._thread = threading.Thread(target=self._serve, name="user code", daemon=True)
         self._closing = False
+        self._calls: dict[asyncio.Task[Any] | None, object] = {}  # the coroutine that each task runs
         self._stuck: TooManyUnscored | None = None
 
     async def __aenter__(self) -> Self:
@@ -85,8 +91,8 @@ class UserLoop:
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Whatever the coroutine raises comes back as UserCodeFailed.
 
-        Cancelling this cancels it and ends its programs. If the loop stays blocked even so, nothing could ever be
-        scored again, and TooManyUnscored is raised.
+        Cancelling this cancels it and ends its programs. If another call blocks the loop just then, HeldUp is raised.
+        If the loop stays blocked, nothing could ever be scored again, and TooManyUnscored is raised.
         """
         if self._stuck:
             coroutine.close()
@@ -95,9 +101,11 @@ class UserLoop:
 
         async def tracked() -> T:
             programs.track()
+            self._calls[task := asyncio.current_task()] = coroutine
             try:
                 return await guarded(coroutine)
             finally:
+                del self._calls[task]
                 ended.set_result(None)
 
         call = asyncio.run_coroutine_threadsafe(tracked(), self._loop)
@@ -107,19 +115,25 @@ class UserLoop:
         except asyncio.CancelledError:
             running = programs.find_running()  # first: the user's own clean-up may leave orphans
             outcome.cancel()
+            held_up_at = None
             try:
+                if self._calls.get(asyncio.current_task(self._loop), coroutine) is not coroutine:
+                    held_up_at = await self._where_blocked(_HELD_UP_SECONDS)
                 if running:
                     await asyncio.wait([asyncio.wrap_future(ended)], timeout=_PROGRAM_GRACE_SECONDS)
             finally:
                 programs.kill()
             await self._fail_if_blocked()
+            if held_up_at:
+                cause = f"ran out of time while another call blocked the event loop. {_BLOCKING_ADVICE}:\n{held_up_at}"
+                raise HeldUp(cause) from None
             raise
         if outcome.cancelled():
             raise Unscorable("was cancelled by code on its own event loop")
         return outcome.result()
 
     async def _fail_if_blocked(self) -> None:
-        if not self._stuck and (stack := await self._where_blocked()):
+        if not self._stuck and (stack := await self._where_blocked(BLOCKED_SECONDS)):
             self._stuck = TooManyUnscored(
                 "an agent, environment or async reward still blocks the event loop that they all share, "
                 f"{BLOCKED_SECONDS:g} s after a time limit ran out. {_BLOCKING_ADVICE}:\n{stack}"
@@ -128,20 +142,20 @@ class UserLoop:
             raise self._stuck from None
 
     async def _warn_when_blocked(self) -> None:
-        while not (stack := await self._where_blocked()):
+        while not (stack := await self._where_blocked(BLOCKED_SECONDS)):
             await asyncio.sleep(1)
         logger.warning(
             "an agent, environment or async reward has held up all the others for %g s. %s:\n%s",
             *(BLOCKED_SECONDS, _BLOCKING_ADVICE, stack),
         )
 
-    async def _where_blocked(self) -> str | None:
-        """The stack, once one task has kept the loop for BLOCKED_SECONDS. None as soon as the loop answers."""
+    async def _where_blocked(self, seconds: float) -> str | None:
+        """The stack, once one task has kept the loop for `seconds`. None as soon as the loop answers."""
         self._loop.call_soon_threadsafe((answer := _flag()).set_result, None)
         answered = asyncio.wrap_future(answer)
         while True:
             running = asyncio.current_task(self._loop)
-            await asyncio.wait([answered], timeout=BLOCKED_SECONDS)
+            await asyncio.wait([answered], timeout=seconds)
             if answer.done():
                 return None
             if asyncio.current_task(self._loop) is running:

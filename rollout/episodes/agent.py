@@ -13,7 +13,7 @@ from rollout.errors import TooManyUnscored
 from rollout.health import Health
 from rollout.plugins import load_object
 from rollout.trajectory import Row
-from rollout.user_code import Unscorable, UserCodeFailed, as_reward, guarded
+from rollout.user_code import HeldUp, Unscorable, UserCodeFailed, as_reward, guarded
 
 if TYPE_CHECKING:
     from rollout.episodes.gateway import Line
@@ -43,8 +43,8 @@ class AgentPlayer(MultiTurnPlayer):
             finally:
                 agent.cancel()
                 (outcome,) = await asyncio.gather(agent, return_exceptions=True)
-                if isinstance(outcome, TooManyUnscored):
-                    raise outcome
+                if isinstance(outcome, TooManyUnscored | HeldUp) and not line.broken.done():
+                    raise outcome  # it says more than the time-out does
             if line.broken.done():  # even if the agent caught the error and returned a reward
                 raise line.broken.result()
         if recorder.limit and (outcome is None or isinstance(outcome, UserCodeFailed)):

@@ -139,6 +139,20 @@ async def test_an_agent_that_blocks_for_good_is_shown_before_and_at_its_time_lim
     assert "sys.blocker.wait()" in caplog.text
 
 
+async def test_only_the_episode_that_blocks_the_loop_gets_the_timeout_reward(server, agent, play):
+    agent("""
+        if await say(user("a")) == "block":
+            await asyncio.sleep(1)
+            subprocess.run(["sleep", "300"])
+        await asyncio.sleep(999)
+    """)
+    server.script = lambda body, sample: "block" if body is server.requests[0] else "wait"
+    episodes = await play(AGENT | {"episode_seconds": 5, "timeout_reward": -1, "error_reward": -2})
+    blocker, other = sorted(episodes, key=lambda it: it.messages[-1]["content"])
+    assert [(it.end_reason, it.reward) for it in (blocker, other)] == [("time_limit", -1), ("time_limit", None)]
+    assert "agent.py" in other.error
+
+
 async def test_threads_that_hang_do_not_use_up_the_pool(write, server, connected, blocker):
     write("unruly.py", REWARDS)
     environment = {"train": "rows.jsonl", "reward": "unruly.py:obey_async"}
