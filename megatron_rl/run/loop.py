@@ -75,7 +75,8 @@ class Run:
 
     def _warn_of_stale_export(self) -> None:
         exported, reached = self.folder.path / "hf", self.folder.last_metrics.get("step")
-        if exported.exists() and (step := exported_step(exported)) != reached:
+        step = exported_step(exported)
+        if exported.exists() and reached != (self.folder.start_step if step is None else step):
             self.folder.display.warn(
                 f"{exported} is stale: it holds {'an earlier end of this run' if step is None else f'step {step}'}, "
                 f"and the run has reached step {reached}. `megatron-rl export` makes a model of the newest checkpoint"

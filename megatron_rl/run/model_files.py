@@ -11,7 +11,7 @@ from inference_server.model.files import find_files
 Files = dict[str, bytes]  # by their path within the model's folder
 
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
-_TOKENIZER = ("*token*", "*.model", "vocab.*", "merges.txt", *_TEMPLATES)
+_TOKENIZER = ("*token*", "*.model", "tekken.json", "vocab.*", "merges.txt", *_TEMPLATES)
 
 
 def copied_files(source: Path, description: dict[str, Any]) -> Files:

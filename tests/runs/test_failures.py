@@ -54,7 +54,7 @@ def test_flat_groups_are_refilled_and_a_full_disk_spares_earlier_checkpoints(bab
     flush = os.fsync
 
     def fill_the_disk(descriptor):
-        if len(read_metrics(tmp_path / "run")) > 2:
+        if len(read_metrics(tmp_path / "run")) > 2 and (tmp_path / "run" / "checkpoints" / "draft").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         flush(descriptor)
 
