@@ -4,7 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from inference_server.engine.blocks import BlockPool, block_key
+from inference_server.engine.forecast import Forecast, ReplyLengths
 from inference_server.engine.sequence import Sequence
+
+_STEPS_BETWEEN_FORECASTS = 8  # while one has said that there is no room
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,10 @@ class Plan:
 
 
 class Scheduler:
-    """First come, first served. When blocks run out the newest sequence gives up its own, to recompute later."""
+    """First come, first served, once there is room for what the replies are likely to need.
+
+    When blocks run out all the same, the newest sequence gives up its own, to recompute later.
+    """
 
     def __init__(self, pool: BlockPool, block_size: int, batch_tokens: int) -> None:
         self.pool = pool
@@ -30,10 +36,19 @@ class Scheduler:
         self.preemptions = 0
         self._block_size = block_size
         self._batch_tokens = batch_tokens
+        self._lengths = ReplyLengths()
+        self._forecast: Forecast | None = None  # of this step
+        self._steps_to_wait = 0
+        self._postponed: list[Sequence] = []  # forks without room, which wait again once they have a first token
 
     def schedule(self) -> Plan:
         """The plan must be run: its tokens count as computed from here on."""
         plan, budget, preemptions = Plan(), self._batch_tokens, self.preemptions
+        self._forecast, self._steps_to_wait = None, max(self._steps_to_wait - 1, 0)
+        while self._postponed:
+            if (fork := self._postponed.pop()).blocks:
+                self._remove(fork)
+                self.waiting.appendleft(fork)
         while budget and (len(plan.chunks) < len(self.running) or (self.preemptions == preemptions and self._admit())):
             sequence = self.running[len(plan.chunks)]
             end = min(len(sequence.token_ids), sequence.computed + budget)
@@ -60,15 +75,16 @@ class Scheduler:
             self.pool.share(block)
         place = self.running.index(sequence) + 1
         self.running[place:place] = forks
+        self._postponed += forks[sequence.admitted_samples - 1 :]
         return forks
 
     def finish(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._release(sequence)
+        self._lengths.note(sequence)
+        self._remove(sequence)
 
     def abort(self, request_id: int) -> None:
         for sequence in [s for s in self.running if s.request.request_id == request_id]:
-            self.finish(sequence)
+            self._remove(sequence)
         self.waiting = deque(s for s in self.waiting if s.request.request_id != request_id)
 
     def weights_changed(self, recompute: bool) -> None:
@@ -80,13 +96,16 @@ class Scheduler:
         self.pool.forget_prefixes()
 
     def _admit(self) -> bool:
-        if not self.waiting:
+        if not self.waiting or (self._steps_to_wait and self.running):
             return False
         sequence = self.waiting[0]
         found = [] if sequence.owes_prompt_log_probs else self._find_prefix(sequence)
         needed = self._blocks_for(len(sequence.token_ids)) - sum(self.pool.references(block) > 0 for block in found)
         # One block of room for each running sequence keeps a newcomer from being preempted at once.
         if needed + len(self.running) > self.pool.available:
+            return False
+        sequence.admitted_samples = self._samples_with_room(sequence, needed)
+        if not sequence.admitted_samples:
             return False
         for block in found:
             self.pool.share(block)
@@ -95,6 +114,13 @@ class Scheduler:
             sequence.unsent.cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())
         return True
+
+    def _samples_with_room(self, sequence: Sequence, needed: int) -> int:
+        self._forecast = self._forecast or Forecast(self._lengths, self.running, sequence, self._block_size)
+        fitting = self._forecast.admit(sequence, (self.pool.available - needed) * self._block_size)
+        if fitting < sequence.samples:
+            self._steps_to_wait = _STEPS_BETWEEN_FORECASTS
+        return fitting if self.running else max(fitting, 1)
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         found: list[int] = []
@@ -126,6 +152,10 @@ class Scheduler:
             for index in range(sequence.computed // self._block_size, end // self._block_size):
                 self.pool.publish(sequence.blocks[index], self._key(sequence, index))
         sequence.computed = end
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._release(sequence)
 
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()

@@ -19,10 +19,16 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     stale: bool = False  # its blocks were computed by earlier weights, so no one else may find them
+    admitted_samples: int = 1  # of those that it stands for, how many the scheduler has room for
 
     @property
     def generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt)
+
+    @property
+    def samples(self) -> int:
+        """That it stands for: all of its request's, until the prompt is computed."""
+        return 1 if self.generated else self.request.n
 
     @property
     def owes_prompt_log_probs(self) -> bool:

@@ -13,7 +13,7 @@ from inference_server.kernels import choose_kernels, cpu
 from inference_server.kernels.cpu.library import load_library, supported_instruction_sets
 from inference_server.kernels.reference import Kernels
 from inference_server.transport.protocol import Submit
-from tests.support.engines import drain, load_engine
+from tests.support.engines import drain, expect_short_replies, load_engine
 from tests.support.kernel_cases import (
     BUILDS,
     assert_close,
@@ -90,7 +90,7 @@ def test_a_seeded_request_is_bit_identical_alone_cached_chunked_or_preempted(tin
         return load_engine(tiny_model(architecture), precision, **config)
 
     alone = {request.request_id: run(engine(), [request])[request.request_id] for request in requests}
-    warm, cramped = engine(block_size=32), engine(num_blocks=14, batch_tokens=7)
+    warm, cramped = engine(block_size=32), expect_short_replies(engine(num_blocks=14, batch_tokens=7))
     assert run(warm, requests) == alone
     assert run(warm, requests[::-1]) == alone
     assert run(cramped, requests) == alone

@@ -8,7 +8,7 @@ from inference_server import InvalidRequest, SamplingParams
 from inference_server.generation import ContextLengthExceeded
 from inference_server.model.architecture import EMBEDDING
 from inference_server.transport.protocol import Failure, Submit, Welcome
-from tests.support.engines import drain, generate, load_engine
+from tests.support.engines import drain, expect_short_replies, generate, load_engine
 from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
 
 PROMPT = random.Random(0).choices(range(256), k=75)
@@ -120,9 +120,10 @@ def test_a_shared_prefix_is_computed_once_within_one_step(tiny_model):
 
 def test_a_cache_far_too_small_still_gives_right_results(tiny_model):
     engine, reference = load_engine(tiny_model(), num_blocks=8, batch_tokens=24), load_reference(tiny_model())
+    expect_short_replies(engine)
     prompts = [PROMPT[: 10 + 13 * key] for key in range(5)]
     for key, prompt in enumerate(prompts):
-        engine.submit(Submit(key, prompt, SamplingParams(max_tokens=40, seed=key, prompt_log_probs=key == 3), n=3))
+        engine.submit(Submit(key, prompt, SamplingParams(max_tokens=64, seed=key, prompt_log_probs=key == 3), n=3))
     results = drain(engine)
     assert engine.stats().preemptions > 0
     for key, prompt in enumerate(prompts):

@@ -9,6 +9,7 @@ from inference_server.engine.blocks import BlockPool
 from inference_server.engine.scheduler import Scheduler
 from inference_server.engine.sequence import Sequence
 from inference_server.transport.protocol import Submit
+from tests.support.scheduling import simulate_step
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -67,3 +68,16 @@ def test_every_token_sees_its_own_prefix_and_no_block_leaks(seed):
     assert not arrivals
     assert not any(owed.values())
     assert pool.available == total
+
+
+def test_once_it_knows_the_replies_lengths_it_seldom_throws_work_away():
+    scheduler = Scheduler(BlockPool(1800), 16, 8192)  # for a third of the replies
+    first, second = (simulate_step(scheduler, groups=8, samples=16, max_tokens=1024, seed=seed) for seed in (0, 1))
+    assert second.recomputed < 0.05 < first.recomputed
+    assert second.steps < 1.1 * first.steps
+
+
+def test_a_high_limit_does_not_keep_short_replies_apart():
+    scheduler = Scheduler(BlockPool(2000), 16, 8192)  # for four replies of the limit's length
+    steps = [simulate_step(scheduler, 8, 16, max_tokens=8192, typical=0.005, seed=seed).steps for seed in (0, 1)]
+    assert steps[1] < 300  # the longest reply's, about

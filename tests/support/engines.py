@@ -11,6 +11,14 @@ def load_engine(folder, precision="fp32", **config):
     return Engine.load(folder, DEVICE, precision, EngineConfig(**{"num_blocks": 256} | config))
 
 
+def expect_short_replies(engine):
+    """So that it admits more than fits, and has to preempt."""
+    for key in range(8):
+        engine.submit(Submit(key, [key], SamplingParams(stop_token_ids=[0], logit_bias=[(0, 100.0)]), n=64))
+    drain(engine)
+    return engine
+
+
 def drain(engine, between_steps=lambda: None):
     """Steps until idle. Gives each request's generations in order, or its Failure."""
     results = {}
