@@ -29,6 +29,9 @@ class EngineConfig(BaseModel):
         None, description="Replay decode steps as CUDA graphs. On for dense models on a GPU."
     )
 
+    def step_tokens(self, device_type: str) -> int:
+        return self.batch_tokens or (8192 if device_type == "cuda" else 512)
+
 
 class InferenceConfig(EngineConfig):
     tensor: int = Field(1, ge=1, le=64, description="Processes, each with a GPU of its own, that split one engine.")

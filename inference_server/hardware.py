@@ -1,12 +1,6 @@
-"""Chooses device and precision, and sizes memory."""
+"""Chooses device and precision."""
 
-import ctypes
-import math
-import mmap
 import os
-import platform
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -40,33 +34,3 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def free_memory(device: torch.device) -> int:
-    """Bytes; on CPU, the smaller of the machine's memory and the container's limit."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(memory, int(text))
-    return memory
-
-
-def returnable_empty(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Its memory goes back to the system with it, whatever `keep_freed_memory` has told the allocator."""
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # Linux only
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
-
-
-def keep_freed_memory() -> None:
-    """Makes glibc reuse freed tensors' pages: faulting in fresh ones can take half of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)

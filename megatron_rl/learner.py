@@ -18,6 +18,7 @@ from megatron_rl.backend.weights import gather_weights, load_weights
 from megatron_rl.backend.world import data_parallel_rank, reports_results
 from megatron_rl.config import Config
 from megatron_rl.errors import RunFailed
+from megatron_rl.memory.plan import plan_for
 from megatron_rl.micro_batches import plan_ranks
 from megatron_rl.packing import PackedBatch, pack
 from megatron_rl.run.statistics import Metrics
@@ -30,6 +31,7 @@ class Learner:
         self._config = config
         self._skipped_in_a_row = 0
         architecture = Architecture.read(model_folder)
+        self._budget = plan_for(config, architecture, device, dtype).micro_batch_tokens
         files = WeightFiles(model_folder, architecture)
 
         def load_model() -> TreeGPT:
@@ -60,7 +62,9 @@ class Learner:
         terms = _Terms([episode for part in episodes for episode in part], self._config, self.device)
         packed = [self._pack(part) for part in episodes]
         everything = [batch for part in packed for batch in part]
-        learning_rate = self.policy.set_schedule(step - 1)
+        for model in filter(None, (self.policy.model, self._reference)):
+            model.vocabulary.most_rows = max((len(batch.nodes) for batch in everything), default=0)
+        learning_rate = self.policy.learning_rate(step - 1)
 
         if self._reference:
             run_batches(self._reference, everything, terms.record_reference, check, forward_only=True)
@@ -69,15 +73,11 @@ class Learner:
         later = everything[len(packed[0]) :]
         run_batches(self.policy.model, later, terms.record_old, check, forward_only=True)
         norms: list[float] = []
-        self.policy.move_moments(self.device)
         for batches in packed * grpo.iterations:
             self.policy.compute_gradients(batches, terms.loss if norms else terms.first_loss, check)
             before_change()
-            norms.append(self._apply_gradients(step))
-        if self._config.trainer.offload_optimizer:
-            self.policy.move_moments(torch.device("cpu"))
+            norms.append(self._apply_gradients(step, learning_rate))
         self.policy.model.vocabulary.release()  # the engine needs room for its KV cache again
-        torch.cuda.empty_cache()
 
         forwarded = everything * (grpo.iterations + bool(self._reference)) + later
         applied = [norm for norm in norms if math.isfinite(norm)]
@@ -87,8 +87,8 @@ class Learner:
             "skipped_updates": len(norms) - len(applied),
         }
 
-    def _apply_gradients(self, step: int) -> float:
-        norm = self.policy.apply_gradients()
+    def _apply_gradients(self, step: int, learning_rate: float) -> float:
+        norm = self.policy.apply_gradients(learning_rate)
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
         if self._skipped_in_a_row >= self._config.optimizer.max_skipped_steps:
             raise RunFailed(f"step {step}: {self._skipped_in_a_row} gradients in a row were not finite")
@@ -103,9 +103,8 @@ class Learner:
             units = [[turn] for episode in episodes for turn in episode.turns]
         if not units:
             return []
-        budget = self._config.trainer.token_budget(self.device.type)
         multiple_of = parallel.tensor if self.policy.model.config.sequence_parallel else 1
-        plans = plan_ranks(units, budget, parallel.data)
+        plans = plan_ranks(units, self._budget, parallel.data)
         own = [batch for stretch in plans[data_parallel_rank()] for batch in stretch.pack(multiple_of)]
         # A rank with nothing to train still has to join the gradient reduction, and to lend its experts to each pass.
         passes = max(sum(len(stretch.batches) for stretch in plan) for plan in plans) if parallel.expert > 1 else 1

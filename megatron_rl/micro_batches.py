@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from megatron_rl.packing import PackedBatch, TrainedTurn, Trunk, pack, shared_with_previous
 
 Unit = list[TrainedTurn]
-KEPT_LOGIT_BYTES = 2**28  # of a micro-batch, for its backward pass, which computes any more again
 _SHORTEST_TRUNK = 32
 
 

@@ -12,7 +12,8 @@ import torch
 
 from inference_server.config import Device, EngineConfig, Precision
 from inference_server.engine.blocks import BlockPool
-from inference_server.engine.runner import Runner
+from inference_server.engine.orders import CacheBudget, Release
+from inference_server.engine.runner import LOGIT_ROWS, Runner
 from inference_server.engine.sampler import Draws, likeliest, sample
 from inference_server.engine.scheduler import Chunk, Scheduler
 from inference_server.engine.sequence import Sequence
@@ -32,8 +33,6 @@ from inference_server.model.team import Team
 from inference_server.model.weight_files import WeightFiles
 from inference_server.transport.protocol import EngineStats, Failure, Output, Submit, Welcome
 
-_LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
-
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype, team: Team | None = None) -> Decoder:
     architecture = Architecture.read(folder)
@@ -45,17 +44,17 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, team: Tea
 
 
 class Engine:
-    def __init__(self, model: Decoder, config: EngineConfig) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig, budget: CacheBudget | None = None) -> None:
         if (config.max_context or 0) > model.shape.max_context:
             raise ValueError(f"max_context {config.max_context} exceeds the model's {model.shape.max_context}")
         self.model = model
         self.vocabulary = Welcome(token_bytes=[], end_token_ids=[])
         self.weight_version = 0
-        self.runner = Runner(model, config)
+        self.paused = False  # from a release that says so until the next hand-off
+        self.runner = Runner(model, config, budget)
         self.pool = BlockPool(self.runner.blocks)
         self.max_context = min(config.max_context or model.shape.max_context, self.pool.total * config.block_size)
-        batch_tokens = config.batch_tokens or (8192 if model.device.type == "cuda" else 512)
-        self._scheduler = Scheduler(self.pool, config.block_size, batch_tokens)
+        self._scheduler = Scheduler(self.pool, config.block_size, config.step_tokens(model.device.type))
         self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._busy_seconds = 0.0
 
@@ -66,7 +65,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return not self.paused and bool(self._scheduler.running or self._scheduler.waiting)
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -105,11 +104,16 @@ class Engine:
         self.weight_version = version
         self._scheduler.weights_changed(recompute)
 
+    def release(self, order: Release) -> None:
+        """With a pause, unfinished requests are computed again afterwards. Without, they keep the cache."""
+        if order.pause or not self.has_work:
+            self._scheduler.weights_changed(recompute=True)
+            self.runner.release(order)
+            self.paused = order.pause
+
     def release_cache(self) -> None:
         """Frees the KV cache until the next request, unless one is using it."""
-        if not self.has_work:
-            self.pool.forget_prefixes()
-            self.runner.release()
+        self.release(Release())
 
     def step(self) -> list[Output | Failure]:
         started = time.perf_counter()
@@ -126,8 +130,8 @@ class Engine:
                 samples = self._fan_out(chunk.sequence) if chunk.sequence.generated == 0 else [chunk.sequence]
                 sequences += samples
                 rows += [end - 1] * len(samples)
-        for first in range(0, len(rows), _LOGIT_ROWS):
-            self._sample(hidden, rows[first : first + _LOGIT_ROWS], sequences[first : first + _LOGIT_ROWS])
+        for first in range(0, len(rows), LOGIT_ROWS):
+            self._sample(hidden, rows[first : first + LOGIT_ROWS], sequences[first : first + LOGIT_ROWS])
         messages = self._report(sequences)
         if not self.has_work and self.pool.available != self.pool.total:
             raise RuntimeError(f"{self.pool.total - self.pool.available} KV blocks are held by no sequence")
@@ -138,8 +142,8 @@ class Engine:
     def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
         sequence, done = chunk.sequence, len(chunk.sequence.unsent.prompt_log_probs)
         last = min(chunk.end, len(sequence.token_ids) - 1)
-        for start in range(done, last, _LOGIT_ROWS):
-            end = min(start + _LOGIT_ROWS, last)
+        for start in range(done, last, LOGIT_ROWS):
+            end = min(start + LOGIT_ROWS, last)
             log_probs = self.model.logits(hidden[start - chunk.start : end - chunk.start]).float().log_softmax(-1)
             targets = torch.tensor(sequence.token_ids[start + 1 : end + 1], device=hidden.device)
             sequence.unsent.prompt_log_probs += log_probs.gather(1, targets[:, None])[:, 0].tolist()

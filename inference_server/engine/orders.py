@@ -13,14 +13,31 @@ class Forward:
 
 @dataclass(frozen=True)
 class Attach:
-    """Engine to trainer, once. Answered by `Attached` before the first bucket."""
+    """Engine to trainer, once its model is loaded. Answered by `Attached`, once the trainer's is."""
 
-    pid: int
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """What the memory plan gives each engine process's KV cache, in bytes."""
+
+    planned: int
+    least: int  # that it takes even where other programs have filled the GPU
+    spare: int  # that must stay free beside it
+    warm_up: bool  # take the largest step's memory at once, since the trainer works at the same time
 
 
 @dataclass(frozen=True)
 class Attached:
     cuda_handle: list[Any] | None
+    budget: CacheBudget | None
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Engine to trainer: it is ready, and whether all its processes can read the buffer on the GPU."""
+
+    pid: int
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,7 @@ class Piece:
 class Bucket:
     pieces: list[Piece]
     compare: bool  # with the engine's weights, in place of writing them
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,10 @@ class Commit:
 
 @dataclass(frozen=True)
 class Release:
-    """An update begins, and can use the memory of an idle KV cache."""
+    """An update begins, and needs the KV cache's memory."""
+
+    weights: bool = False  # theirs too, since the hand-off writes them anew
+    pause: bool = False  # requests wait for the hand-off, and do not bring the cache back
 
 
 @dataclass(frozen=True)
@@ -55,4 +76,4 @@ class Taken:
     busy_seconds: float
 
 
-ORDERS: Codec[Any] = Codec(Forward | Attach | Attached | Bucket | Commit | Release | Taken)
+ORDERS: Codec[Any] = Codec(Forward | Attach | Attached | Opened | Bucket | Commit | Release | Taken)

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+from contextlib import AbstractContextManager
 
 import torch
 import zmq
@@ -13,11 +14,12 @@ from inference_server.engine.handoff import BucketReader, WeightReceiver
 from inference_server.engine.orders import ORDERS, Forward, Release
 from inference_server.engine.runner import Runner
 from inference_server.generation import InvalidRequest
-from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory, share_cores
+from inference_server.hardware import choose_device, choose_dtype, share_cores
 from inference_server.launch import EngineLaunch, Launch
+from inference_server.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
 from inference_server.model.decoder import Decoder
 from inference_server.model.team import Team, broadcast_frame
-from inference_server.processes import WATCHDOG
+from inference_server.processes import WATCHDOG, ChildFailed
 from inference_server.transport.auth import present_key
 from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort, Failure, Hello, Submit, Welcome
 
@@ -28,54 +30,72 @@ _STALL_SECONDS = 600  # for one step or one hand-off
 @torch.inference_mode()
 def main(details: EngineLaunch) -> None:
     launch, config = details.service, details.service.config
-    keep_freed_memory()
     share_cores(config.replica_count * config.tensor)
     if (device := choose_device(launch.device, details.gpu)).type == "cuda":
         torch.cuda.set_device(device)
+    keep_freed_memory(device)
     team = Team.join(details.rank, config.tensor, details.rendezvous, device)
-    model = load_model(launch.model_folder, device, choose_dtype(launch.precision, device), team)
-    gc.freeze()  # a full collection over torch's objects would pause a step
-    if team.rank:
-        _follow(launch, model)
-    else:
-        _lead(launch, Engine(model, config))
+    try:
+        with _explaining(launch, "start"):
+            model = load_model(launch.model_folder, device, choose_dtype(launch.precision, device), team)
+        gc.freeze()  # a full collection over torch's objects would pause a step
+        (_follow if team.rank else _lead)(launch, model)
+    except OutOfMemory as error:
+        raise ChildFailed(str(error)) from error
+
+
+def _explaining(launch: Launch, phase: str) -> AbstractContextManager[None]:
+    cache = "num_blocks" if launch.config.num_blocks else "memory_share"
+    advice = f"set a lower inference.{cache} or inference.batch_tokens, or a higher inference.tensor"
+    if phase == "refit":
+        advice = "set trainer.offload_optimizer or a higher inference.tensor"
+    return explaining_out_of_memory("the engine", phase, advice)
 
 
 def _follow(launch: Launch, model: Decoder) -> None:
-    runner = Runner(model, launch.config)
-    reader = None if launch.bucket_fd is None else BucketReader(launch.bucket_fd, model)
+    reader = budget = None
+    with _explaining(launch, "start"):
+        if launch.bucket_fd is not None:
+            attached = ORDERS.decode(broadcast_frame())
+            reader, budget = BucketReader(launch.bucket_fd, model, attached.cuda_handle), attached.budget
+        runner = Runner(model, launch.config, budget)
     while True:
         order = ORDERS.decode(broadcast_frame())
-        if isinstance(order, Forward):
-            runner.forward(order)
-        elif isinstance(order, Release):
-            runner.release()
-        elif reader:
-            reader.take(order)
+        with _explaining(launch, "rollout" if isinstance(order, Forward) else "refit"):
+            if isinstance(order, Forward):
+                runner.forward(order)
+            elif isinstance(order, Release):
+                runner.release(order)
+            elif reader:
+                reader.take(order)
 
 
-def _lead(launch: Launch, engine: Engine) -> None:
+def _lead(launch: Launch, model: Decoder) -> None:
+    with _explaining(launch, "start"):
+        weights = WeightReceiver(launch, model) if launch.in_training else None
+        engine = weights.engine if weights else Engine(model, launch.config)
     coordinator = _socket(zmq.PAIR)
     coordinator.bind(_RELAY_ADDRESS)
     threading.Thread(target=_relay, args=(launch, engine), daemon=True).start()
     poller = zmq.Poller()
     poller.register(coordinator, zmq.POLLIN)
-    weights = WeightReceiver(launch, engine) if launch.in_training else None
     if weights:
         poller.register(weights.socket, zmq.POLLIN)
 
-    while True:
-        WATCHDOG.expect_progress(None)
-        ready = dict(poller.poll(0 if engine.has_work else None))
-        WATCHDOG.expect_progress(_STALL_SECONDS)
-        if weights and weights.socket in ready:
-            weights.receive()
-        while coordinator.poll(0):
-            if failure := _take(engine, coordinator.recv()):
-                coordinator.send(CODEC.encode(failure))
-        if engine.has_work:
-            for message in engine.step():
-                coordinator.send(CODEC.encode(message))
+    with _explaining(launch, "rollout"):
+        while True:
+            WATCHDOG.expect_progress(None)
+            ready = dict(poller.poll(0 if engine.has_work else None))
+            WATCHDOG.expect_progress(_STALL_SECONDS)
+            if weights and weights.socket in ready:
+                with _explaining(launch, "refit"):
+                    weights.receive()
+            while coordinator.poll(0):
+                if failure := _take(engine, coordinator.recv()):
+                    coordinator.send(CODEC.encode(failure))
+            if engine.has_work:
+                for message in engine.step():
+                    coordinator.send(CODEC.encode(message))
 
 
 def _take(engine: Engine, frame: bytes) -> Failure | None:

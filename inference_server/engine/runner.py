@@ -6,24 +6,33 @@ import numpy as np
 import torch
 
 from inference_server.config import DEFAULT_MEMORY_SHARE, EngineConfig
-from inference_server.engine.graphs import DecodeGraphs
-from inference_server.engine.orders import ORDERS, Forward, Release
+from inference_server.engine.graphs import BUCKETS, DecodeGraphs
+from inference_server.engine.orders import ORDERS, CacheBudget, Forward, Release
 from inference_server.engine.scheduler import Plan
 from inference_server.engine.sequence import Sequence
-from inference_server.hardware import free_memory, returnable_empty
 from inference_server.kernels.layout import LayerCache, StepBatch
+from inference_server.memory import free_memory, return_freed_memory, returnable_empty
+from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
-from inference_server.model.team import broadcast_frame
 
-_MOST_TOKENS = 2**22  # bounds the bookkeeping for a tiny model, whose blocks cost next to nothing
+LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
+MOST_CACHED_TOKENS = 2**22  # bounds the bookkeeping for a tiny model, whose blocks cost next to nothing
+
+
+def cache_bytes_per_token(shape: Architecture, itemsize: int) -> int:
+    """Keys and values, and a byte for each expert that it went to."""
+    return shape.kv_values_per_token * itemsize + shape.layers * shape.active_experts
 
 
 class Runner:
-    def __init__(self, model: Decoder, config: EngineConfig) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig, budget: CacheBudget | None = None) -> None:
         size = config.block_size
-        block_bytes = model.own_shape.kv_values_per_token * size * model.dtype.itemsize
-        affordable = int((config.memory_share or DEFAULT_MEMORY_SHARE) * free_memory(model.device)) // block_bytes
-        self.blocks = model.team.least(config.num_blocks or min(affordable, _MOST_TOKENS // size))
+        block_bytes = cache_bytes_per_token(model.own_shape, model.dtype.itemsize) * size
+        if budget:
+            room = max(min(budget.planned, free_memory(model.device) - budget.spare), budget.least)
+        else:
+            room = int((config.memory_share or DEFAULT_MEMORY_SHARE) * free_memory(model.device))
+        self.blocks = model.team.least(config.num_blocks or min(room // block_bytes, MOST_CACHED_TOKENS // size))
         if self.blocks < 2:
             raise ValueError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")
         self._model, self._block_size = model, size
@@ -34,11 +43,13 @@ class Runner:
         self._graphs: DecodeGraphs | None = None
         self._graphs_addresses: list[int] = []
         self._allocate()
+        if budget and budget.warm_up:
+            self._warm_up(config.step_tokens(model.device.type))
 
     def run(self, plan: Plan) -> torch.Tensor:
         """The final hidden state of each of the plan's tokens."""
         order = Forward(_flatten(plan))
-        self.tell_team(order)
+        self._tell_team(order)
         return self.forward(order)
 
     def forward(self, order: Forward) -> torch.Tensor:
@@ -51,7 +62,7 @@ class Runner:
                 for blocks in (layer.keys, layer.values, layer.routing):
                     if blocks is not None:
                         blocks.index_copy_(0, targets, blocks.index_select(0, sources))
-        return self._graphs.run(batch) if self._graphs and self._graphs.covers(batch) else self._forward(batch)
+        return self._run(batch)
 
     def routing(self, sequence: Sequence) -> bytes:
         """The experts that its computed tokens went to, as uint8 [tokens, layers, active experts]."""
@@ -59,15 +70,33 @@ class Runner:
         layers = [layer.routing[blocks].flatten(0, 1) for layer in self._cache if layer.routing is not None]
         return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
 
-    def release(self) -> None:
-        """Gives the cache's memory back until the next step."""
-        self.tell_team(Release())
+    def release(self, order: Release) -> None:
+        """Returns once the whole team has given the memory back. The next step takes the cache's again."""
+        self._tell_team(order)
         self._cache = []
-        torch.cuda.empty_cache()
+        if order.weights:
+            self._graphs, self._graphs_addresses = None, []  # they point into the weights too
+            self._model.release_weights()
+        if order.weights or self._model.device.type == "cuda":  # a CPU's cache has pages of its own
+            return_freed_memory(self._model.device)
+        self._model.team.least(0)
 
-    def tell_team(self, order: object) -> None:
+    def _tell_team(self, order: Forward | Release) -> None:
         if self._model.team.size > 1 and self._model.team.rank == 0:
-            broadcast_frame(ORDERS.encode(order))
+            self._model.team.tell(ORDERS.encode(order))
+
+    def _warm_up(self, step_tokens: int) -> None:
+        """The largest step and each graph, on tokens in the spare block."""
+        for tokens in (step_tokens, *(reversed(BUCKETS) if self._graphs else ())):
+            rows = torch.arange(tokens + 1, dtype=torch.int32, device=self._model.device)
+            zeros = torch.zeros_like(rows[1:])
+            batch = StepBatch(zeros, zeros, rows[:-1], zeros[:, None] + self.blocks, rows, longest_chunk=1)
+            hidden = self._run(batch)
+            if self._model.team.rank == 0:
+                self._model.logits(hidden[:LOGIT_ROWS]).float().log_softmax(-1)
+
+    def _run(self, batch: StepBatch) -> torch.Tensor:
+        return self._graphs.run(batch) if self._graphs and self._graphs.covers(batch) else self._forward(batch)
 
     def _forward(self, batch: StepBatch) -> torch.Tensor:
         return self._model.hidden_states(batch, self._cache)

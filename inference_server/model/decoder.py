@@ -55,6 +55,13 @@ class Decoder:
         self.shape, self.kernels, self.dtype, self.device, self.team = shape, kernels, dtype, device, team or Team()
         self.own_shape = shape.split(self.team.size)
         self._own_weight_shapes = self.own_shape.weight_shapes()
+        angles = torch.outer(torch.arange(shape.max_context, dtype=torch.float32), rope_frequencies(shape))
+        self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        self.allocate_weights()
+
+    def allocate_weights(self) -> None:
+        """They hold nothing until each has been written."""
+        shape, kernels, dtype, device = self.shape, self.kernels, self.dtype, self.device
         self._embedding = kernels.matrix(shape.vocab_size, shape.hidden_size, dtype, device)
         self._embedding.is_embedding = True
         self._layers = [Layer(self.own_shape, kernels, dtype, device) for _ in range(shape.layers)]
@@ -66,11 +73,14 @@ class Decoder:
             self._places[OUTPUT] = (self._output, 0)
         for index, layer in enumerate(self._layers):
             self._places |= {f"model.layers.{index}.{name}": place for name, place in layer.places.items()}
-        angles = torch.outer(torch.arange(shape.max_context, dtype=torch.float32), rope_frequencies(shape))
-        self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         self._fused = None
         if self.team.size == 1 and not shape.experts:
             self._fused = kernels.fuse([layer.as_dense() for layer in self._layers], shape.norm_eps, self._rotations)
+        self.has_weights = True
+
+    def release_weights(self) -> None:
+        del self._embedding, self._layers, self._final_norm, self._output, self._places, self._fused
+        self.has_weights = False
 
     def write_weight(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
         """Takes rows of a whole Hugging Face weight, and keeps this rank's share of them."""

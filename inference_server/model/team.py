@@ -38,6 +38,11 @@ class Team:
         dist.all_gather(parts, part)
         return sum(parts[1:], parts[0].float()).to(part.dtype)
 
+    def tell(self, frame: bytes) -> None:
+        """From the first process to the others, which wait in `broadcast_frame`."""
+        if self.size > 1:
+            broadcast_frame(frame)
+
     def least(self, number: int) -> int:
         """Also returns only once all have called it."""
         if self.size == 1:

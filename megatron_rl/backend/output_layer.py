@@ -7,14 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from inference_server.hardware import returnable_empty
+from inference_server.memory import returnable_empty
 from megatron_rl.kernels import choose_kernels
 from megatron_rl.kernels.reference import SoftmaxGradient
-from megatron_rl.micro_batches import KEPT_LOGIT_BYTES
+from megatron_rl.memory.sizes import KEPT_LOGIT_BYTES, logit_buffer_rows, logit_chunk_rows
 from megatron_rl.packing import PackedBatch
-
-_CHUNK_LOGITS = 2**26
-_FEWEST_ROWS = 512  # each chunk passes over the whole weight and its gradient
 
 
 @dataclass
@@ -22,19 +19,20 @@ class VocabularyShard:
     first_id: int
     size: int  # without padding rows, which nothing can sample
     group: dist.ProcessGroup
+    most_rows: int = 0  # of this step's micro-batches, so that the buffer is made once
     latest: PackedBatch | None = None  # whose logits are in the buffer
     _buffer: torch.Tensor | None = None
 
     @property
     def chunk_rows(self) -> int:
-        return max(_CHUNK_LOGITS // self.size, _FEWEST_ROWS)
+        return logit_chunk_rows(self.size)
 
     def place(self, rows: slice, hidden: torch.Tensor) -> tuple[torch.Tensor, bool]:
         """Where a chunk's logits go, and whether they stay there. Blocks of their own would fragment the heap."""
         kept_rows = KEPT_LOGIT_BYTES // (self.size * hidden.itemsize)
-        if self._buffer is None:
-            size = (kept_rows + self.chunk_rows, self.size)
-            self._buffer = returnable_empty(*size, dtype=hidden.dtype, device=hidden.device)
+        needed = logit_buffer_rows(max(len(hidden), self.most_rows), kept_rows, self.size)
+        if self._buffer is None or len(self._buffer) < needed:
+            self._buffer = returnable_empty(needed, self.size, dtype=hidden.dtype, device=hidden.device)
         stay = rows.stop <= kept_rows
         return self._buffer[rows.start if stay else kept_rows :][: rows.stop - rows.start], stay
 

@@ -3,8 +3,6 @@
 import contextlib
 import importlib
 import logging
-import math
-import queue
 import sys
 import types
 import warnings
@@ -20,11 +18,12 @@ _USED_MODULES = (
     "dist_checkpointing.strategies.torch",
     "distributed",
     "models.gpt.gpt_layer_specs",
-    "optimizer",
     "optimizer_param_scheduler",
     "pipeline_parallel.schedules",
     "transformer.moe.token_dispatcher",
 )
+# NGC's images have these. Megatron would then take other branches than the ones that are tested.
+_OPTIONAL_LIBRARIES = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 
 
 def import_megatron() -> None:
@@ -36,14 +35,11 @@ def import_megatron() -> None:
         warnings.filterwarnings("ignore", category=category, module=r"torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # 0.21 imports it, and it looks for CUDA
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _as_if_not_installed(_OPTIONAL_LIBRARIES):
         warnings.simplefilter("ignore")
         for name in _USED_MODULES:
             importlib.import_module(f"megatron.core.{name}")
-    _keep_adam_step_out_of_shards()
     _accumulate_gradients_without_apex()
-    _clip_gradients_in_place()
-    _write_checkpoints_in_this_process()
 
 
 def run_on_cpu() -> None:
@@ -102,101 +98,23 @@ def one_group_for_the_same_ranks() -> Iterator[None]:
         parallel_state.create_group = create
 
 
-def step_unless_non_finite(optimizer: Any) -> float:
-    """Returns the gradient's norm. Megatron skips a step for non-finite gradients only under fp16 loss scaling."""
-    measure = optimizer.get_grad_norm
-
-    def measure_or_refuse() -> float:
-        if not math.isfinite(norm := float(measure())):
-            raise FloatingPointError
-        return norm
-
-    optimizer.get_grad_norm = measure_or_refuse
+@contextlib.contextmanager
+def _as_if_not_installed(names: tuple[str, ...]) -> Iterator[None]:
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
     try:
-        return float(optimizer.step()[1])
-    except FloatingPointError:
-        return math.nan
+        yield
     finally:
-        del optimizer.get_grad_norm
-
-
-def prepare_adam(optimizer: Any, steps: int) -> None:
-    """Call after building and after loading. Megatron uses torch's AdamW where Apex and TE are absent.
-
-    Checkpoints need its state to exist before the first step. A load hands all parameters one shared `step`
-    tensor, which each would then advance. And Megatron never asks for the fused implementation.
-    """
-    for wrapped in optimizer.chained_optimizers:
-        adam = wrapped.optimizer
-        for group in adam.param_groups:
-            if not isinstance(adam, torch.optim.AdamW):
-                group["step"] = steps
-                continue
-            group["fused"] = True
-            for parameter in group["params"]:
-                state = adam.state[parameter]
-                state["step"] = torch.tensor(float(steps), device=parameter.device)
-                for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
-                    state[moment] = torch.zeros_like(parameter)
-
-
-def optimizer_tensors(optimizer: Any, model_state: Any, metadata: dict[str, Any], is_loading: bool) -> Any:
-    """Moments and master weights under keys that no layout changes, and a function to call once they are filled.
-
-    Megatron's own state has another form with the distributed optimizer than without, and a third with experts.
-    """
-    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-    from megatron.core.dist_checkpointing.mapping import ShardedBase
-
-    metadata = metadata | {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        "distrib_optim_fully_reshardable_mem_efficient": True,
-    }
-    parts = optimizer.chained_optimizers
-    states = [part.sharded_state_dict(model_state, is_loading, metadata=metadata) for part in parts]
-    tensors = []
-    for tensor in nested_values(states):
-        if isinstance(tensor, ShardedBase):
-            tensor.key = tensor.key.replace("optimizer.state.param.", "optimizer.state.fp32_param.")
-            if optimizer.config.bf16 or ".fp32_param." not in tensor.key:  # in fp32 the model is its own master
-                tensors.append(tensor)
-
-    def adopt() -> None:
-        for part, state in zip(parts, states, strict=True):
-            if "param_state" in state:  # the distributed optimizer's are copies; the others' are the real ones
-                whole = dict_list_map_outplace(lambda tensor: tensor.data, state["param_state"])
-                part.load_parameter_state_from_fully_reshardable(whole)
-
-    return tensors, adopt
-
-
-def _keep_adam_step_out_of_shards() -> None:
-    """The distributed optimizer slices all Adam state like its parameter, but torch's `step` is a scalar."""
-    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-
-    all_state = DistributedOptimizer._get_main_param_and_optimizer_states
-
-    def read(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        state = all_state(optimizer, parameter)
-        state.pop("step", None)
-        return state
-
-    def write(optimizer: Any, parameter: torch.Tensor, loaded: dict[str, torch.Tensor]) -> None:
-        for name, tensor in read(optimizer, parameter).items():
-            if name != "param" or optimizer.config.bf16:  # in fp32 that is the model itself, and was not read
-                tensor.detach().copy_(loaded[name])
-
-    DistributedOptimizer._get_main_param_and_optimizer_states = read
-    DistributedOptimizer._set_main_param_and_optimizer_states = write
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _accumulate_gradients_without_apex() -> None:
     """Adding a weight's gradient straight into the fp32 buffer saves a pass, but Megatron needs Apex for it."""
     from megatron.core.tensor_parallel import layers
 
-    if not layers._grad_accum_fusion_available:
-        layers._grad_accum_fusion_available = True
-        layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
 
 
 def _add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
@@ -208,37 +126,6 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
     if options or torch.is_grad_enabled() or a.dim() < 2 or b.dim() != 2:
         return torch.matmul(a, b, **options)
     return choose_kernels(a.device, a.dtype).matmul(a, b)
-
-
-def _clip_gradients_in_place() -> None:
-    """Without Apex or TE, Megatron scales each gradient into a copy and back."""
-    from megatron.core import utils
-    from megatron.core.optimizer import clip_grads
-
-    if clip_grads.multi_tensor_scale_impl is utils.local_multi_tensor_scale:
-        clip_grads.multi_tensor_scale_impl = lambda _, __, tensors, scale: torch._foreach_mul_(tensors[0], scale)
-
-
-def _write_checkpoints_in_this_process() -> None:
-    """Even a blocking save forks writers, waits for ever if one dies, and leaves a manager process behind."""
-    try:
-        from megatron.core.dist_checkpointing.strategies import filesystem_async
-    except ImportError:  # 0.21 has no such writer
-        return
-
-    writer, results = filesystem_async.FileSystemWriterAsync, queue.Queue[Any]()
-
-    def write_all(transforms: list[Any], use_msc: bool, rank: int, buckets: list[Any], _: Any) -> None:
-        written, pending = queue.Queue[Any](), queue.Queue[int]()
-        for index, bucket in enumerate(buckets):
-            pending.put(index)
-            writer.write_preloaded_data(transforms, index, bucket, written, pending, use_fsync=False)
-        outcomes = dict(written.get() for _ in buckets)
-        results.put(next((error for error in outcomes.values() if isinstance(error, Exception)), outcomes))
-
-    filesystem_async._get_write_results_queue = lambda: results
-    filesystem_async._process_memory = lambda: 0  # for a debug line, through psutil, which it does not declare
-    writer.write_preloaded_data_multiproc = staticmethod(write_all)
 
 
 class _Proxy(types.ModuleType):

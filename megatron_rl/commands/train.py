@@ -3,25 +3,35 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from inference_server.terminal import printable
+
+_LARGEST_GPU_GB = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", help="a YAML file, in our form or in Megatron RL's")
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="settings that replace the file's")
     parser.add_argument("--check", action="store_true", help="validate, print the resolved config, load no weights")
+    parser.add_argument(
+        "--gpu-memory", type=_gigabytes, metavar="GB", help="with --check: plan for GPUs of this size, such as 80"
+    )
     parser.epilog = "Megatron RL's flags, such as --grpo-group-size 8, go with a config in its form or stand alone."
 
 
 def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     from megatron_rl.config.upstream.reading import split_command_line
 
-    ours, flags = split_command_line(words, own=("--check", "--help"))
+    ours, flags = split_command_line(words, own=("--check", "--help", "--gpu-memory"))
     args = parser.parse_intermixed_args(ours, argparse.Namespace(flags=flags))
     if flags and "=" in (args.config or "") and not Path(args.config).exists():
         args.config, args.overrides = None, [args.config, *args.overrides]
     if not args.config and not flags:
         parser.error("a config is required; `megatron-rl init` writes one")
+    if args.gpu_memory and not args.check:
+        parser.error("--gpu-memory goes with --check; a run plans for the GPUs that it finds")
     return args
 
 
@@ -32,19 +42,20 @@ def run(args: argparse.Namespace) -> int:
     config, translation = loaded.config, loaded.translation
     speaks = not int(os.environ.get("RANK", 0))
     for warning in [*translation.warnings, *(f"{path} is missing on this machine" for path in loaded.missing)] * speaks:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     if config.architecture and not config.load and speaks:
         print("warning: the weights are random, as there is an `architecture` and nothing to `load`", file=sys.stderr)
     if not args.check:
         from megatron_rl.run.launch import train
 
         for line in translation.without_effect * speaks:
-            print(f"No effect here: {line}", flush=True)
+            print(f"No effect here: {printable(line)}", flush=True)
         os.environ.update(translation.variables)
         train(config)
         return 0
 
-    from megatron_rl.run.memory import estimate_memory
+    from megatron_rl.memory.plan import USABLE_GIB_PER_GB, plan_memory
+    from megatron_rl.memory.summary import describe, shortfall
     from megatron_rl.run.preflight import check_config
 
     shape = check_config(config, loaded.missing)
@@ -52,12 +63,21 @@ def run(args: argparse.Namespace) -> int:
     notes = [f"Honoured: {line}" for line in translation.honoured]
     notes += [f"Exported: {name}" for name in translation.variables]  # a value may be a token
     notes += [f"No effect here: {line}" for line in translation.without_effect]
-    estimate = shape and estimate_memory(config, shape)
-    print(_comments(notes), dump_config(config), _comments(estimate.lines() if estimate else []), sep="", end="")
-    if estimate and estimate.warning:
-        print(f"warning: {estimate.warning}", file=sys.stderr)
+    plan = shape and plan_memory(config, shape, args.gpu_memory and args.gpu_memory * USABLE_GIB_PER_GB)
+    problem = plan and shortfall(plan)
+    memory = [*describe(plan), problem or "It fits."] if plan else []
+    print(_comments(notes), dump_config(config), _comments(memory), sep="", end="")
+    if problem:
+        print(f"warning: {problem}", file=sys.stderr)
     return 0
 
 
+def _gigabytes(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (size := float(text.upper().removesuffix("B").removesuffix("G"))) <= _LARGEST_GPU_GB:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size in GB above 0 and up to {_LARGEST_GPU_GB}")
+
+
 def _comments(notes: list[str]) -> str:
-    return "".join(f"# {line}\n" for note in notes for line in note.splitlines())
+    return "".join(f"# {printable(line)}\n" for note in notes for line in note.splitlines())

@@ -4,6 +4,7 @@ import datetime
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,17 +15,23 @@ import torch
 import torch.distributed as dist
 
 from inference_server.config import Precision
+from inference_server.engine.bucket import allocate_on_gpu
 from inference_server.engine.handoff import WeightSender
 from inference_server.engine.orders import Commit
-from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory, share_cores
+from inference_server.hardware import choose_device, choose_dtype, share_cores
 from inference_server.launch import Hub, Launch
+from inference_server.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
+from inference_server.model.architecture import Architecture
 from inference_server.model.team import broadcast_frame
 from inference_server.processes import ChildFailed, Supervisor
 from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.codec import Codec
 from megatron_rl.backend.world import megatron_world
 from megatron_rl.config import Config
+from megatron_rl.errors import RunFailed
 from megatron_rl.learner import Learner
+from megatron_rl.memory.advice import trainer_advice
+from megatron_rl.memory.plan import plan_for
 from megatron_rl.run.hosts import engine_settings
 from megatron_rl.run.rank_watch import RankWatch
 from megatron_rl.run.statistics import Metrics
@@ -84,7 +91,10 @@ class Ranks:
         self.dtype = choose_dtype(config.precision, self.device)
         self.precision: Precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
         self.sender: WeightSender | None = None
-        keep_freed_memory()
+        self._plan = plan_for(config, Architecture.read(launch.model_folder), self.device, self.dtype)
+        keep_freed_memory(self.device)
+        with self._phase("start"):
+            self._gpu_buffer = self._claim_gpu() if self.device.type == "cuda" else None
         share_cores(world_size // config.parallel.pipeline if launch.rendezvous else 1)  # stages mostly take turns
         rendezvous = launch.rendezvous.as_uri() if launch.rendezvous else None if self._alone else "env://"
         cleanup.enter_context(megatron_world(config.parallel, self.device, launch.rank, rendezvous))
@@ -92,20 +102,31 @@ class Ranks:
         cleanup.enter_context(self.watch)
         # The other ranks wait here through whole rollouts. The watch ends that wait if a rank fails.
         self._orders = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
-        self._learner = Learner(config, launch.model_folder, self.device, self.dtype)
+        with self._phase("start"):
+            self._learner = Learner(config, launch.model_folder, self.device, self.dtype)
+        dist.barrier(self._orders)  # the engines size their caches once all ranks have loaded
 
     def attach_engines(self, replicas: Replicas) -> None:
-        self.sender = WeightSender(replicas, self.dtype, self.device)
+        self.sender = WeightSender(replicas, self.dtype, self.device, self._plan.cache_budget, self._gpu_buffer)
         self._cleanup.callback(self.sender.close)
         if replicas.launch.hub and not self._launch.rank:
             self._share(StartEngines(replicas.launch.hub))
+        self.sender.attach()
 
     def update(self, order: Update, check: Callable[[], None], before_change: Callable[[], None]) -> Metrics:
         self._share(order)
-        if self.sender and not self._launch.config.rollout.lag:
-            with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
-                self.sender.release_cache()
-        return self._learner.update(order.step, order.groups, order.advantages, check, before_change)
+        if release := self._plan.release:
+            if self.sender:
+                with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
+                    self.sender.release(release)
+            dist.barrier(self._orders)  # no rank takes memory that an engine still holds
+        with self._phase("update"):
+            metrics = self._learner.update(order.step, order.groups, order.advantages, check, before_change)
+            if release:
+                self._learner.policy.release_gradients()
+        if release:
+            dist.barrier(self._orders)  # nor the other way round
+        return metrics
 
     def publish(self, commit: Commit) -> None:
         """Returns once every host's engines serve the trainer's weights."""
@@ -116,20 +137,23 @@ class Ranks:
     def weights(self, order: Gather | None = None) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
         self._share(order or Gather())
         weights = self._learner.weights()
-        try:
-            yield weights
-        finally:
-            for _ in weights:  # the other ranks gather to the end, even where the receiver has died
-                pass
-            dist.barrier(self._orders)
+        with self._phase("refit"):
+            try:
+                yield weights
+            finally:
+                deque(weights, 0)  # the other ranks gather to the end, even where the receiver has died
+                torch.cuda.empty_cache()  # before the barrier, after which the rollouts start
+                dist.barrier(self._orders)
 
     def save(self, folder: Path) -> None:
         self._share(Save(str(folder)))
-        self._learner.policy.save(folder)
+        with self._phase("checkpoint"):
+            self._learner.policy.save(folder)
 
     def load(self, folder: Path) -> None:
         self._share(Load(str(folder)))
-        self._learner.policy.load(folder)
+        with self._phase("start"):
+            self._learner.policy.load(folder)
 
     def finish(self) -> None:
         self._share(Finish())
@@ -146,6 +170,25 @@ class Ranks:
             else:
                 (self.save if isinstance(order, Save) else self.load)(Path(order.folder))
         self.watch.stop()
+
+    def _claim_gpu(self) -> torch.Tensor | None:
+        """Gives the hand-off's buffer on each host's first rank."""
+        plan = self._plan
+        if plan.shares_device and not plan.takes_turns and plan.fits:
+            # Its allocator would otherwise keep growing into what the engine needs later.
+            torch.cuda.set_per_process_memory_fraction(plan.trainer_limit / plan.capacity, self.device)
+        return None if self._local_rank or self._launch.config.replay else allocate_on_gpu(self.dtype, self.device)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        """Afterwards the GPU's freed memory is the engine's again."""
+        advice = trainer_advice(self._launch.config, name, self._plan.micro_batch_tokens)
+        try:
+            with explaining_out_of_memory("the trainer", name, advice):
+                yield
+        except OutOfMemory as error:
+            raise RunFailed(str(error)) from error
+        torch.cuda.empty_cache()
 
     def _hand_off(self, order: Gather) -> None:
         with self.weights(order) as weights:

@@ -77,7 +77,7 @@ class Rollouts:
 
     def before_weights_change(self) -> None:
         # Work that a restart would have to redo needs these weights, so it must finish while they exist.
-        if self._config.faults.restarts:
+        if self._config.faults.restarts and self._in_flight:
             self.settle()
 
     def settle(self) -> None:

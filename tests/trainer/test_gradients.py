@@ -10,6 +10,7 @@ import torch
 from megatron_rl.backend import layers, output_layer
 from megatron_rl.errors import RunFailed
 from megatron_rl.kernels.cuda import TritonKernels
+from megatron_rl.memory import sizes
 from megatron_rl.packing import TrainedTurn, pack
 from megatron_rl.run import export
 from megatron_rl.run.initial_model import describe_model
@@ -148,8 +149,8 @@ def test_fault_11_a_step_survives_export_tied_or_not(make_learner, tiny_model, t
 
 @pytest.mark.parametrize("trainer", [{"micro_batch_tokens": 60}, {"recompute": True}])
 def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monkeypatch, trainer):
-    monkeypatch.setattr(output_layer, "_CHUNK_LOGITS", 260 * 7)
-    monkeypatch.setattr(output_layer, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(sizes, "_CHUNK_LOGITS", 260 * 7)
+    monkeypatch.setattr(sizes, "_FEWEST_LOGIT_ROWS", 1)
     monkeypatch.setattr(output_layer, "KEPT_LOGIT_BYTES", 4 * 260 * 20)
     reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"), trainer=trainer)
     groups, advantages = sibling_groups(reference, 0.7)

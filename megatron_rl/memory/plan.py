@@ -1,0 +1,193 @@
+"""Divides a device's memory among trainer and engine. At lag 0 they take turns."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from inference_server.config import DEFAULT_MEMORY_SHARE
+from inference_server.engine.orders import CacheBudget, Release
+from inference_server.engine.runner import MOST_CACHED_TOKENS
+from inference_server.hardware import choose_device, choose_dtype
+from inference_server.memory import GIB, total_memory
+from inference_server.model.architecture import Architecture
+from megatron_rl.config import Config
+from megatron_rl.memory.sizes import Sizes
+from megatron_rl.run.hosts import engines_per_host, host_count, ranks_per_host
+
+PHASES = ("start", "rollout", "update", "refit", "checkpoint")
+USABLE_GIB_PER_GB = 0.975  # a card that is sold as 80 GB offers at least 78 GiB
+OVERHEAD = "libraries"
+# In GiB. Python and its libraries were measured on CPU. CUDA's contexts and NCCL's buffers are an allowance.
+_OVERHEAD = {"cpu": {"trainer": 0.45, "engine": 0.2, "others": 0.45}, "cuda": {"trainer": 2.5, "engine": 1.5}}
+_CPU_MICRO_BATCH = 1152  # what fits the processor's caches
+_EFFICIENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 8192, 32768
+_FRAGMENTATION = 1.15  # micro-batches vary in size, which leaves holes in CUDA's allocator
+
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    sizes: Sizes
+    capacity: float  # of one GPU, or of the machine
+    micro_batch_tokens: int
+    cache: float  # bytes that each engine process may use
+    frees_engine_weights: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.sizes.device_type == "cuda"
+
+    @property
+    def shares_device(self) -> bool:
+        config = self.sizes.config
+        devices = config.inference.devices if self.on_gpu else None
+        return not config.replay and min(devices or [0]) < ranks_per_host(config)
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.shares_device and not self.sizes.config.rollout.lag
+
+    @property
+    def full_replies(self) -> int:
+        """That one engine's cache holds at once."""
+        return int(self.cache // self.sizes.cache_per_token // self.sizes.longest_episode)
+
+    @property
+    def fits(self) -> bool:
+        return max(map(self.peak, PHASES)) <= self.capacity
+
+    @property
+    def release(self) -> Release | None:
+        """What the engines do before each update. A CPU maps the cache's pages as it uses them, and can serve on."""
+        frees = self.frees_engine_weights
+        return Release(weights=frees, pause=frees or self.on_gpu) if self.takes_turns else None
+
+    @property
+    def cache_budget(self) -> CacheBudget:
+        """`spare` is what the rollouts add to a GPU whose models are loaded. The contexts exist by then."""
+        config, planned = self.sizes.config, int(self.cache)
+        warm_up = self.on_gpu and self.shares_device and not self.takes_turns
+        if config.inference.memory_share or not self.on_gpu:
+            return CacheBudget(planned, planned, 0, warm_up)
+        loaded = ("weights", "reference weights", "optimizer", "hand-off buffer", OVERHEAD)
+        beside = self.trainer("rollout") if self.shares_device else {}
+        spare = self.sizes.engine_step + sum(size for part, size in beside.items() if part not in loaded) + GIB
+        return CacheBudget(planned, int(_least_cache(self.sizes)), int(spare), warm_up)
+
+    @property
+    def trainer_limit(self) -> float:
+        """What the trainer's allocator may hold while the engine works beside it."""
+        return self.capacity - sum(self.engine("update").values()) - self.trainer("update")[OVERHEAD]
+
+    def trainer(self, phase: str) -> Parts:
+        sizes, config = self.sizes, self.sizes.config
+        offloaded = config.trainer.offload_optimizer
+        parts = {
+            "weights": sizes.weights,
+            "reference weights": sizes.weights * bool(config.grpo.kl_beta),
+            "optimizer": 0 if offloaded and self.on_gpu else sizes.optimizer,
+            "hand-off buffer": sizes.bucket * (not config.replay),
+            OVERHEAD: _OVERHEAD[sizes.device_type]["trainer"] * GIB,
+        }
+        if phase == "start":  # Megatron makes its buffers before the optimizer and the reference model exist
+            building = sizes.gradients + sizes.weights * (config.parallel.data > 1)
+            return parts | {"gradients": max(building - parts["optimizer"] - parts["reference weights"], 0)}
+        if phase == "update" or (config.rollout.lag and phase == "rollout"):
+            tokens = min(max(self.micro_batch_tokens, sizes.longest_episode), sizes.step_tokens)
+            passes = sizes.activations(tokens) * (_FRAGMENTATION if self.on_gpu else 1)
+            working = max(passes, sizes.optimizer_chunk * offloaded) + sizes.logits(tokens) + sizes.step_data
+            parts |= {"gradients": sizes.gradients, "activations": working}
+        elif not self.takes_turns:
+            parts["gradients"] = sizes.gradients
+        if phase == "refit" or (phase == "rollout" and self.on_gpu):  # the export follows an evaluation
+            parts["gathered weights"] = sizes.gathered
+        return parts
+
+    def engine(self, phase: str) -> Parts:
+        sizes, config = self.sizes, self.sizes.config
+        if config.replay:
+            return {}
+        parts = {OVERHEAD: _OVERHEAD[sizes.device_type]["engine"] * GIB}
+        if not (phase == "update" and self.frees_engine_weights):
+            parts["engine weights"] = sizes.engine_weights
+        if phase == "start" or (self.takes_turns and phase in ("update", "refit")):
+            return parts
+        engines = engines_per_host(config, self.on_gpu) * host_count(config)
+        needed = sizes.step_tokens * (1 + config.rollout.lag) / engines * sizes.cache_per_token
+        parts["KV cache"] = self.cache if self.on_gpu else min(self.cache, needed)
+        if self.on_gpu or phase == "rollout" or config.rollout.lag:
+            parts["engine activations"] = sizes.engine_step
+        return parts
+
+    def parts(self, phase: str) -> Parts:
+        """On the fullest GPU, or on the whole machine."""
+        config, trainer, engine = self.sizes.config, self.trainer(phase), self.engine(phase)
+        if self.on_gpu:
+            return _added(trainer, engine) if self.shares_device else max(trainer, engine, key=_total)
+        others = {OVERHEAD: _OVERHEAD["cpu"]["others"] * GIB, "hand-off buffer": trainer.pop("hand-off buffer")}
+        engines = engines_per_host(config, on_gpus=False) * config.inference.tensor
+        return _added(others, *[trainer] * ranks_per_host(config), *[engine] * engines)
+
+    def peak(self, phase: str) -> float:
+        return _total(self.parts(phase))
+
+
+def plan_memory(config: Config, shape: Architecture, gpu_gib: float | None = None) -> MemoryPlan:
+    """For GPUs of that size, or else for this machine. `device: cuda` without a GPU plans for those of 80 GB."""
+    here = choose_device("cpu" if config.device == "cpu" else "auto")
+    if gpu_gib is None and (here.type == "cuda" or config.device != "cuda"):
+        return plan_for(config, shape, here, choose_dtype(config.precision, here))
+    sizes = Sizes(config, shape, "cuda", 4 if config.precision == "fp32" else 2)
+    return divide(sizes, (gpu_gib or 80 * USABLE_GIB_PER_GB) * GIB)
+
+
+def plan_for(config: Config, shape: Architecture, device: torch.device, dtype: torch.dtype) -> MemoryPlan:
+    return divide(Sizes(config, shape, device.type, dtype.itemsize), total_memory(device))
+
+
+def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
+    """First the update gets what makes it efficient. Then the KV cache gets all that the rollouts leave."""
+    config = sizes.config
+    chosen = config.trainer.micro_batch_tokens or (_CPU_MICRO_BATCH if sizes.device_type == "cpu" else None)
+    cache = _chosen_cache(sizes, capacity)
+    plan = MemoryPlan(sizes, capacity, chosen or _EFFICIENT_MICRO_BATCH, cache or _least_cache(sizes), False)
+    if plan.takes_turns and plan.peak("update") > capacity:
+        plan = replace(plan, frees_engine_weights=True)
+    if not chosen:
+        beside_cache = plan.shares_device and not plan.takes_turns  # where a token more is a token less for the cache
+        largest = _EFFICIENT_MICRO_BATCH if beside_cache else _LARGEST_MICRO_BATCH // config.parallel.pipeline
+        options = [replace(plan, micro_batch_tokens=tokens) for tokens in range(max(largest, 4096), 0, -512)]
+        plan = next((it for it in options if _update_fits(it)), options[-1])
+    if cache is None:
+        in_use = _total(plan.parts("rollout") if plan.shares_device else plan.engine("rollout"))
+        most = MOST_CACHED_TOKENS * sizes.cache_per_token
+        plan = replace(plan, cache=max(min(int(plan.cache + capacity - in_use) - 1, most), plan.cache))
+    return plan
+
+
+def _update_fits(plan: MemoryPlan) -> bool:
+    return _total(plan.parts("update") if plan.shares_device else plan.trainer("update")) <= plan.capacity
+
+
+def _chosen_cache(sizes: Sizes, capacity: float) -> float | None:
+    inference = sizes.config.inference
+    if inference.num_blocks:
+        return inference.num_blocks * inference.block_size * sizes.cache_per_token
+    if sizes.device_type == "cpu":
+        return (inference.memory_share or DEFAULT_MEMORY_SHARE) * capacity
+    return inference.memory_share and max(inference.memory_share * (capacity - sizes.engine_weights), 1)
+
+
+def _least_cache(sizes: Sizes) -> float:
+    """A smaller one would cut replies short."""
+    return (sizes.longest_episode + sizes.config.inference.block_size) * sizes.cache_per_token
+
+
+def _added(*all_parts: Parts) -> Parts:
+    names = dict.fromkeys(name for parts in all_parts for name in parts)
+    return {name: sum(parts.get(name, 0) for parts in all_parts) for name in names}
+
+
+def _total(parts: Parts) -> float:
+    return sum(parts.values())

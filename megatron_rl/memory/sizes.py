@@ -1,0 +1,160 @@
+"""The bytes that each part of a run takes in one process: the fullest trainer rank, or an engine's first."""
+
+import functools
+from dataclasses import dataclass
+
+from inference_server.engine.bucket import BUCKET_BYTES
+from inference_server.engine.runner import LOGIT_ROWS, cache_bytes_per_token
+from inference_server.model.architecture import Architecture
+from megatron_rl.config import Config
+
+ASSUMED_PROMPT_TOKENS = 128
+KEPT_LOGIT_BYTES = 2**28  # of a micro-batch, for its backward pass, which computes any more again
+OPTIMIZER_CHUNK = {"cpu": 2**22, "cuda": 2**25}  # elements that are stepped at a time
+_CHUNK_LOGITS = 2**26
+_FEWEST_LOGIT_ROWS = 512  # each chunk passes over the whole weight and its gradient
+
+
+def logit_chunk_rows(vocabulary: int) -> int:
+    return max(_CHUNK_LOGITS // vocabulary, _FEWEST_LOGIT_ROWS)
+
+
+def logit_buffer_rows(rows: int, kept_rows: int, vocabulary: int) -> int:
+    """Those that stay for the backward pass, and one chunk for all others."""
+    return rows if rows <= kept_rows else kept_rows + min(rows, logit_chunk_rows(vocabulary))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    config: Config
+    shape: Architecture
+    device_type: str
+    itemsize: int
+
+    @property
+    def longest_episode(self) -> int:
+        """Tokens of one prompt and a reply of full length."""
+        context = self.config.inference.max_context or self.shape.max_context
+        return min(ASSUMED_PROMPT_TOKENS + self.config.rollout.max_tokens, context)
+
+    @property
+    def step_tokens(self) -> int:
+        rollout, prompt = self.config.rollout, min(ASSUMED_PROMPT_TOKENS, self.longest_episode // 2)
+        return rollout.prompts_per_step * (prompt + rollout.group_size * self.reply_tokens)
+
+    @property
+    def reply_tokens(self) -> int:
+        return min(self.config.rollout.max_tokens, self.longest_episode)
+
+    @property
+    def parameters(self) -> int:
+        return _parameters(self.shape)
+
+    @property
+    def weights(self) -> float:
+        return self._held(self.config.parallel.expert) * self.itemsize
+
+    @property
+    def gradients(self) -> float:
+        return self._held(self.config.parallel.expert) * 4
+
+    @property
+    def state_bytes_per_parameter(self) -> int:
+        return 12 if self.itemsize == 2 else 8  # two moments, and under bf16 a master copy
+
+    @property
+    def optimizer(self) -> float:
+        return self._held(1) / self.config.parallel.data * self.state_bytes_per_parameter
+
+    @property
+    def optimizer_chunk(self) -> float:
+        return min(OPTIMIZER_CHUNK[self.device_type] * self.state_bytes_per_parameter, self.optimizer)
+
+    def activations(self, tokens: int) -> float:
+        """The first pipeline stage holds as many micro-batches as there are stages, so stages save nothing here."""
+        shape, parallel, size = self.shape, self.config.parallel, self.itemsize
+        tensor, hidden, ffn = parallel.tensor, shape.hidden_size, shape.ffn_size
+        residual = size * hidden / (tensor if parallel.sequence or shape.experts else 1)
+        heads = 2 * size * (shape.heads + shape.kv_heads) * shape.head_dim + 4 * shape.heads
+        if copies := shape.active_experts:
+            mlp = size * copies * hidden + (2 * size * copies * ffn + 14 * shape.experts + 20 * copies) / tensor
+            passing = 4.5 * size * copies * hidden
+        else:
+            mlp, passing = 2 * size * ffn / tensor, 3 * size * ffn / tensor + residual
+        layer = 2 * residual + heads / tensor + mlp
+        kept = shape.layers * residual + layer + residual if self.config.trainer.recompute else shape.layers * layer
+        # The backward pass starts at the output layer, with its input, the rows that it read and their gradients.
+        per_token = kept + residual + max(passing, 3 * size * hidden) + 4 * shape.head_dim
+        return tokens * per_token + size * 2 * ffn * hidden / tensor  # Megatron's stand-in for a weight's gradient
+
+    def logits(self, tokens: int) -> float:
+        vocabulary = -(-self.shape.vocab_size // self.config.parallel.tensor)
+        rows = logit_buffer_rows(tokens, KEPT_LOGIT_BYTES // (vocabulary * self.itemsize), vocabulary)
+        cut = min(tokens, logit_chunk_rows(vocabulary)) * bool(self.config.rollout.top_k)  # a mask for the kept ids
+        return (rows * self.itemsize + cut) * vocabulary
+
+    @property
+    def step_data(self) -> float:
+        """The loss's numbers for all of the step's tokens, and this rank's packed micro-batches."""
+        packed = 64 + self.routing_per_token + 8 * self.config.rollout.top_k
+        return self.step_tokens * (96 + packed / self.config.parallel.data)
+
+    @property
+    def routing_per_token(self) -> int:
+        return self.shape.layers * self.shape.active_experts
+
+    @property
+    def bucket(self) -> int:
+        return BUCKET_BYTES[self.device_type]
+
+    @property
+    def gathered(self) -> float:
+        """What making Hugging Face weights takes: one weight, its shards, and the one before it."""
+        shape, parallel = self.shape, self.config.parallel
+        qkv = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        if parallel.tensor == parallel.pipeline == parallel.expert == 1:
+            return qkv * shape.hidden_size * self.itemsize  # all others are views
+        rows = max(shape.vocab_size, 2 * shape.ffn_size, qkv)
+        return (1 + (parallel.tensor > 1)) * rows * shape.hidden_size * self.itemsize
+
+    @property
+    def engine_weights(self) -> float:
+        divided = (self.parameters - self._embeddings) / self.config.inference.tensor
+        return (divided + self._embeddings) * self.itemsize
+
+    @property
+    def engine_step(self) -> float:
+        """Its largest step, the logits that it samples from, and its table of rotations."""
+        shape, inference, rollout = self.shape, self.config.inference, self.config.rollout
+        tokens = min(inference.step_tokens(self.device_type), self.step_tokens)
+        copies = shape.active_experts
+        mlp = (copies or 1) * 3 * shape.ffn_size / inference.tensor + copies * 5 * shape.hidden_size
+        heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim / inference.tensor
+        rows = min(LOGIT_ROWS, rollout.prompts_per_step * rollout.group_size)
+        altered = self.device_type == "cuda" or rollout.temperature != 1 or rollout.top_k
+        logits = rows * shape.vocab_size * (2 * self.itemsize + 8 if altered else self.itemsize + 4)
+        step = tokens * (3 * shape.hidden_size + heads + mlp) * self.itemsize + logits
+        # CUDA's allocator keeps blocks of each size that it has seen, and graphs have a pool of their own.
+        return step * (2 if self.device_type == "cuda" else 1) + shape.max_context * shape.head_dim * 4
+
+    @property
+    def cache_per_token(self) -> int:
+        return cache_bytes_per_token(self.shape.split(self.config.inference.tensor), self.itemsize)
+
+    @property
+    def _embeddings(self) -> int:
+        return self.shape.vocab_size * self.shape.hidden_size * (1 if self.shape.tied_output else 2)
+
+    def _held(self, expert_ranks: int) -> float:
+        """Parameters."""
+        shape, parallel = self.shape, self.config.parallel
+        experts = 3 * shape.layers * shape.experts * shape.ffn_size * shape.hidden_size
+        layers = self.parameters - self._embeddings - experts + experts / expert_ranks
+        stage = -(-shape.layers // parallel.pipeline) / shape.layers
+        ends = shape.vocab_size * shape.hidden_size if parallel.pipeline > 1 else self._embeddings
+        return (layers * stage + ends) / parallel.tensor
+
+
+@functools.cache
+def _parameters(shape: Architecture) -> int:
+    return shape.parameters
