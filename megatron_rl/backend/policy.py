@@ -12,7 +12,6 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from inference_server.memory import Releasable
-from megatron_rl.backend.checkpointing import load_checkpoint_weights as load_checkpoint_weights
 from megatron_rl.backend.checkpointing import load_training_state, save_training_state
 from megatron_rl.backend.model import TreeGPT
 from megatron_rl.backend.optimizer import ShardedAdamW

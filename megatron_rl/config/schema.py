@@ -95,9 +95,6 @@ class TrainerConfig(Section):
     )
     verify_handoff: bool = Field(False, description="After each hand-off, compare every weight in every engine.")
 
-    def token_budget(self, device_type: str) -> int:
-        return self.micro_batch_tokens or (8192 if device_type == "cuda" else 1152)
-
 
 class ParallelConfig(Section):
     tensor: int = Field(1, ge=1, description="Ranks that split each layer.")

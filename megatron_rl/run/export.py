@@ -15,8 +15,8 @@ from inference_server.config import InferenceConfig
 from inference_server.hardware import choose_dtype
 from inference_server.model.architecture import Architecture
 from inference_server.model.files import find_files
+from megatron_rl.backend.checkpointing import load_checkpoint_weights
 from megatron_rl.backend.model import TreeGPT
-from megatron_rl.backend.policy import load_checkpoint_weights
 from megatron_rl.backend.weights import gather_weights
 from megatron_rl.backend.world import megatron_world
 from megatron_rl.config.schema import ParallelConfig

@@ -49,7 +49,7 @@ def train(config: Config) -> None:
             _report_edits(
                 folder, [name for name, it in rollouts.fingerprints.items() if resumed.fingerprints.get(name) != it]
             )
-        check_model(config)
+        shape = check_model(config)
         model_folder = initial_model(config)
         if isinstance(rollouts, Rollouts):
             rollouts.start_engine(model_folder)
@@ -58,9 +58,13 @@ def train(config: Config) -> None:
             _report_edits(folder, edited_files(resumed, checksums, model_folder))
 
         # Imported only now, while the engine and the server load beside us.
+        from megatron_rl.memory.plan import plan_memory
+        from megatron_rl.memory.summary import shortfall
         from megatron_rl.run.loop import Run
         from megatron_rl.run.ranks import start_ranks
 
+        if problem := shortfall(plan_memory(config, shape)):
+            display.warn(problem)
         try:
             ranks = start_ranks(config, model_folder, supervisor, cleanup)
             if folder.resumed:
