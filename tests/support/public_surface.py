@@ -61,7 +61,7 @@ def command_flags():
                 yield from (f"{name} {flag} {choice}" for choice in action.choices or ())
                 if action.default is not None:
                     yield f"{name} {flag} = {action.default}"
-    yield from (f"train --{name}" for name, flag in FLAGS.items() if not flag.refused)
+    yield from (f"train --{name}" for name, flag in FLAGS.items() if flag.only or not flag.refused)
 
 
 def config_keys():
