@@ -52,6 +52,8 @@ def save_training_state(model: TreeGPT, optimizer: ShardedAdamW, folder: Path) -
     try:
         dist_checkpointing.save(state, str(folder), _OneTensorAtATime("torch_dist", 1))
     except (dcp.CheckpointException, RuntimeError) as wrapped:
+        if isinstance(wrapped, dcp.CheckpointException) and torch.distributed.get_rank():
+            return  # every rank gets this one, and rank 0 reports it
         raise OSError(_root_cause(wrapped)) from wrapped
 
 

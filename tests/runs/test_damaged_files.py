@@ -86,6 +86,7 @@ def test_a_cut_evaluation_is_named_in_the_report(replay, tmp_path, capsys):
         (6_000, "checkpoint.every=0", "metrics.jsonl"),
         (30_000, "checkpoint.every=0", "hf"),
         (30_000, "checkpoint.every=2", "checkpoints/step_000002"),
+        (30_000, "parallel.data=2", "checkpoints/step_000002"),
     ],
 )
 def test_a_write_that_fails_names_the_file_and_the_cause(replay, tmp_path, capsys, size, setting, file):
