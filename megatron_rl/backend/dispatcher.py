@@ -14,11 +14,11 @@ class OrderedDispatcher(MoEAlltoAllTokenDispatcher):
     def dispatch_preprocess(
         self, hidden_states: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        copies, weights = super().dispatch_preprocess(hidden_states.detach(), routing_map, probs)
+        copies = super().dispatch_preprocess(hidden_states.detach(), routing_map, probs.detach())
         # Read again only for the dtype in which tensor ranks exchange their parts of a product, as in a dense layer.
-        self.probs = probs.detach().to(copies.dtype)
+        self.probs = probs.detach().to(hidden_states.dtype)
         self._places = _places_of_copies(routing_map, self.config.moe_router_topk)
-        return _Copies.apply(hidden_states.flatten(0, -2), copies, self._places), weights
+        return _Copies.apply(hidden_states.flatten(0, -2), probs, routing_map, self._places, *copies)
 
     def combine_postprocess(self, outputs: torch.Tensor) -> torch.Tensor:
         sums = _Sums.apply(outputs, self._places, self.reversed_local_input_permutation_mapping)
@@ -34,16 +34,20 @@ def _places_of_copies(routing_map: torch.Tensor, active_experts: int) -> torch.T
 
 
 class _Copies(torch.autograd.Function):
-    """Gives a gradient to the copies that Megatron made of `tokens`."""
+    """Gives gradients to the copies that Megatron made of the tokens and of their routing weights."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: torch.Tensor, copies: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(places)
-        return copies
+    def forward(ctx: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        _tokens, _probs, routing_map, places, copies, weights = inputs
+        ctx.save_for_backward(routing_map, places)
+        return copies, weights
 
     @staticmethod
-    def backward(ctx: Any, of_copies: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return choose_kernels(of_copies.device, of_copies.dtype).sum_rows(of_copies, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, of_copies: torch.Tensor, of_weights: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        routing_map, places = ctx.saved_tensors
+        of_tokens = choose_kernels(of_copies.device, of_copies.dtype).sum_rows(of_copies, places)
+        of_probs = of_weights.new_zeros(routing_map.T.shape).masked_scatter_(routing_map.T.contiguous(), of_weights).T
+        return of_tokens, of_probs, None, None, None, None
 
 
 class _Sums(torch.autograd.Function):

@@ -65,5 +65,5 @@ def test_an_expert_saves_its_input_and_first_product(make_learner, tiny_model, m
     gpt = make_learner(tiny_model("qwen3_moe"), dtype).policy.model
     shape = gpt.shape
     experts = shape.active_experts * (shape.hidden_size + 2 * shape.ffn_size) * dtype.itemsize
-    routing = 14 * shape.experts + 20 * shape.active_experts + 8
+    routing = 9 * shape.experts + 20 * shape.active_experts + 8
     assert saved_for_each_token(gpt, monkeypatch) == around_attention(shape, dtype) + experts + routing
