@@ -12,8 +12,8 @@ import torch
 from benchmarks import rollout_rate
 from benchmarks.whole_step import time_ours, time_trl
 from benchmarks.workloads import Workload, gsm8k_problems, load_workload, random_problems
-from inference_server.hardware import choose_device, choose_dtype
-from inference_server.processes import tune_torch
+from rl_base.devices.hardware import choose_device, choose_dtype
+from rl_base.runtime.processes import tune_torch
 
 PARTS = ("short", "long", "rollout", "scaling")
 

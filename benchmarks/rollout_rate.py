@@ -14,12 +14,12 @@ from benchmarks.workloads import GROUP_SIZE, Prompt, Workload
 from inference_server import SamplingParams
 from inference_server.config import EngineConfig, InferenceConfig
 from inference_server.engine.engine import Engine
-from inference_server.hardware import choose_device, choose_dtype, keep_freed_memory
-from inference_server.model.architecture import Architecture
-from inference_server.model.files import resolve_model
-from inference_server.processes import Supervisor
 from inference_server.service import InferenceService
 from inference_server.transport.protocol import Submit, Welcome
+from rl_base.devices.hardware import choose_device, choose_dtype, keep_freed_memory
+from rl_base.models.architecture import Architecture
+from rl_base.models.files import resolve_model
+from rl_base.runtime.processes import Supervisor
 
 _ROUNDS = 2
 

@@ -27,9 +27,9 @@ import transformers
 from inference_server.config import InferenceConfig
 from inference_server.engine.handoff import WeightSender
 from inference_server.engine.orders import Commit
-from inference_server.model.architecture import Architecture
-from inference_server.processes import Supervisor
 from inference_server.service import InferenceService
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.processes import Supervisor
 from tests.support.tiny_models import load_reference, reference_log_probs, write_tiny_model
 
 BLOCKS = 128

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.processes import TRAIN
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import assert_same_run, write_babbler, write_config
 
 ROLES = ("trainer", "engine", "server", "rollout")

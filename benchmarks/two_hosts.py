@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.processes import TRAIN
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import write_babbler, write_config
 
 SILENT_SECONDS = 10

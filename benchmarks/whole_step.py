@@ -14,7 +14,7 @@ import yaml
 from benchmarks import workloads
 from benchmarks.processes import TRAIN, run_watched
 from benchmarks.workloads import GROUP_SIZE, Workload
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 
 # The allocator settings that we make for ourselves. They save TRL up to a third of its time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_TOP_PAD_": str(2**28)}

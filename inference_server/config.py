@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "bf16", "fp32"]
+from rl_base.runtime.errors import InputError
+
 DEFAULT_MEMORY_SHARE = 0.25
 
 
@@ -79,7 +79,7 @@ class InferenceConfig(EngineConfig):
     @model_validator(mode="after")
     def _a_device_for_each_process(self) -> Self:
         if self.devices and len(set(self.devices)) != self.replica_count * self.tensor:
-            raise ValueError(f"devices must name replicas x tensor = {self.replica_count * self.tensor} different GPUs")
+            raise InputError(f"devices must name replicas x tensor = {self.replica_count * self.tensor} different GPUs")
         return self
 
     @field_validator("chat_template")
@@ -103,5 +103,5 @@ def _from_base(path: Path, info: ValidationInfo) -> Path:
 
 def _existing_file(path: Path, info: ValidationInfo) -> Path:
     if not (file := _from_base(path, info)).is_file():
-        raise ValueError(f"there is no file {file}")
+        raise InputError(f"there is no file {file}")
     return file

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from inference_server.config import Device, InferenceConfig, Precision
+from inference_server.config import InferenceConfig
+from rl_base.devices.names import Device, Precision
 
 
 @dataclass(frozen=True)

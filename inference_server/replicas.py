@@ -8,15 +8,15 @@ from functools import partial
 import zmq
 
 from inference_server.launch import EngineLaunch, Launch
-from inference_server.processes import Child, Supervisor
 from inference_server.transport.protocol import CODEC, EngineFailed
+from rl_base.runtime.processes import Child, Supervisor
 
 
 class Replicas:
     def __init__(self, supervisor: Supervisor, launch: Launch) -> None:
         self.supervisor, self.launch = supervisor, launch
         self.processes: list[Child] = []
-        self._team_numbers = itertools.count()
+        self._group_numbers = itertools.count()
         self._start()
 
     @property
@@ -25,7 +25,7 @@ class Replicas:
 
     def restart(self) -> None:
         for child in self.processes:
-            child.expected_to_exit = True  # or one's end would count as the failure of its team
+            child.expected_to_exit = True  # or one's end would count as the failure of its tensor-parallel group
         for child in self.processes:
             self.supervisor.stop(child, seconds=0)
             self._report([child], child, child.failure or "the engine was restarted")
@@ -37,20 +37,20 @@ class Replicas:
         devices = iter(config.devices or itertools.count())
         self.processes = []
         for _ in range(config.replica_count):
-            team: list[Child] = []
-            rendezvous = self.supervisor.folder / f"team-{next(self._team_numbers)}"
+            members: list[Child] = []
+            rendezvous = self.supervisor.folder / f"group-{next(self._group_numbers)}"
             for rank in range(config.tensor):
-                details, report = EngineLaunch(launch, next(devices), rank, rendezvous), partial(self._report, team)
+                details, report = EngineLaunch(launch, next(devices), rank, rendezvous), partial(self._report, members)
                 entry = "inference_server.engine.process:main"
-                team.append(self.supervisor.spawn("engine", entry, details, inherited, report))
-            self.processes += team
+                members.append(self.supervisor.spawn("engine", entry, details, inherited, report))
+            self.processes += members
 
-    def _report(self, team: list[Child], failed: Child, cause: str) -> None:
+    def _report(self, members: list[Child], failed: Child, cause: str) -> None:
         """The coordinator knows an engine by its first process."""
         with zmq.Context() as context, context.socket(zmq.DEALER) as messenger:
             messenger.linger = 200
             messenger.connect(self.launch.engine_address)
-            messenger.send(CODEC.encode(EngineFailed((team[0] if team else failed).pid, cause)))
+            messenger.send(CODEC.encode(EngineFailed((members[0] if members else failed).pid, cause)))
 
 
 def anonymous_memory() -> int:

@@ -10,11 +10,13 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from inference_server.config import Device, InferenceConfig, Precision
+from inference_server.config import InferenceConfig
 from inference_server.launch import Hub, Launch, host_and_port
-from inference_server.processes import Supervisor
 from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment
+from rl_base.devices.names import Device, Precision
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.processes import Supervisor
 
 
 class InferenceService:
@@ -73,14 +75,14 @@ class InferenceService:
 
 
 def check_server_config(config: InferenceConfig) -> None:
-    """Raises ValueError where the API key is unusable, or missing for an address that others can reach."""
+    """Raises InputError where the API key is unusable, or missing for an address that others can reach."""
     api_key = api_key_from_environment()
     if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
-        raise ValueError(f"{API_KEY_VARIABLE} must be printable ASCII, with no space at either end")
+        raise InputError(f"{API_KEY_VARIABLE} must be printable ASCII, with no space at either end")
     if not api_key and not _is_loopback(config.host):
-        raise ValueError(f"host {config.host!r} is not loopback, so it needs an API key: set {API_KEY_VARIABLE}")
+        raise InputError(f"host {config.host!r} is not loopback, so it needs an API key: set {API_KEY_VARIABLE}")
     if not api_key and config.zmq_port:
-        raise ValueError(f"zmq_port needs an API key: set {API_KEY_VARIABLE}")
+        raise InputError(f"zmq_port needs an API key: set {API_KEY_VARIABLE}")
 
 
 def _is_loopback(host: str) -> bool:
@@ -95,4 +97,4 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
-        raise ValueError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from error

@@ -12,6 +12,7 @@ import aiohttp
 import numpy
 
 from inference_server.token_ids import as_token_ids
+from rl_base.runtime.errors import InputError
 
 PERCENTILES = (50, 90, 99)
 _SILENCE_SECONDS = 600
@@ -57,7 +58,7 @@ async def first_model(url: str, api_key: str | None) -> str:
         async with open_session(api_key) as session, session.get(f"{url}/models", raise_for_status=True) as response:
             return (await response.json())["data"][0]["id"]
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
-        raise ValueError(f"cannot list the models at {url}/models: {error}") from error
+        raise InputError(f"cannot list the models at {url}/models: {error}") from error
 
 
 async def measure(load: Load, tokenizer: Any, api_key: str | None) -> dict[str, Any]:
@@ -74,7 +75,7 @@ async def measure(load: Load, tokenizer: Any, api_key: str | None) -> dict[str, 
 
         await _time_request(session, load, warm_up)
         if warm_up.error:
-            raise ValueError(f"the warm-up request failed: {warm_up.error}")
+            raise InputError(f"the warm-up request failed: {warm_up.error}")
         started = time.perf_counter()
         await asyncio.gather(*map(arrive, timings, arrivals - arrivals[0]))
         return _summarize(load, tokenizer, timings, time.perf_counter() - started)
@@ -102,14 +103,14 @@ async def _time_request(session: aiohttp.ClientSession, load: Load, timing: Timi
     try:
         async with session.post(f"{load.url}/{'chat/' if chat else ''}completions", json=body) as response:
             if response.status != 200:
-                raise ValueError(f"status {response.status}: {(await response.text())[:300]}")
+                raise InputError(f"status {response.status}: {(await response.text())[:300]}")
             async for line in response.content:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                     chunk = json.loads(line[5:])
                     _take_chunk(timing, chunk, time.perf_counter() - sent)
                     usage = chunk.get("usage") or usage
         if not usage:
-            raise ValueError("the stream had no `usage`")
+            raise InputError("the stream had no `usage`")
         timing.prompt_tokens, timing.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
     except (aiohttp.ClientError, TimeoutError, ValueError, KeyError) as error:
         timing.error = str(error) or type(error).__name__
@@ -117,7 +118,7 @@ async def _time_request(session: aiohttp.ClientSession, load: Load, timing: Timi
 
 def _take_chunk(timing: Timing, chunk: dict[str, Any], seconds: float) -> None:
     if chunk.get("error"):
-        raise ValueError(str(chunk["error"])[:300])
+        raise InputError(str(chunk["error"])[:300])
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
         text = choice.get("text") or (delta.get("reasoning_content") or "") + (delta.get("content") or "")

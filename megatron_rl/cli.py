@@ -7,9 +7,9 @@ import sys
 import traceback
 from types import ModuleType
 
-from inference_server.processes import ChildFailed
-from inference_server.terminal import printable
-from megatron_rl.errors import Interrupted, RunFailed
+from rl_base.runtime.errors import Interrupted, RunFailed
+from rl_base.runtime.processes import ChildFailed
+from rl_base.runtime.terminal import printable
 
 _COMMANDS = {
     "init": ("init", "Write a config, a data file and a reward function to start from"),

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
+from rl_base.runtime.errors import InputError
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
@@ -33,15 +34,15 @@ class Collector:
         steps: int = 1,
         resumed: Mapping[str, str] | None = None,
     ) -> None:
-        """Loads and checks all data and user code. A fault is a ValueError with its file, line and cause.
+        """Loads and checks all data and user code. A fault is an InputError with its file, line and cause.
 
         `steps` is the run's length, for rewards that read it. `resumed` is what `fingerprints` gave before a resume.
         """
         names = [environment.name for environment in environments]
         if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two environments are named {repeated[0]!r}: give each a `name` of its own")
+            raise InputError(f"two environments are named {repeated[0]!r}: give each a `name` of its own")
         if not any(environment.weight for environment in environments):
-            raise ValueError("at least one environment needs a `weight` above 0")
+            raise InputError("at least one environment needs a `weight` above 0")
         self._rollout, self._evaluation, self._seed, self._steps = rollout, evaluation, seed, steps
         self._task_sets = [TaskSet(environment, rollout, resumed) for environment in environments]
         _report_overlap(self._task_sets)

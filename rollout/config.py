@@ -18,8 +18,9 @@ from pydantic import (
     model_validator,
 )
 
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import ObjectReference, excuse_missing, resolve_path, resolve_reference
 from rollout.data.source import HubSource
-from rollout.plugins import ObjectReference, excuse_missing, resolve_path, resolve_reference
 
 MAX_TOP_K = 1024
 BUILT_IN_REWARDS = ("last_number", "exact_match", "math", "countdown")
@@ -60,7 +61,7 @@ def _built_in_or_reference(value: str, built_in: Collection[str], info: Validati
     if ":" in value:
         return resolve_reference(value, info)
     hint = "".join(f" (did you mean {name!r}?)" for name in difflib.get_close_matches(value.lower(), built_in, n=1))
-    raise ValueError(f"{value!r} is unknown{hint}: use file.py:name, module:name or one of {', '.join(built_in)}")
+    raise InputError(f"{value!r} is unknown{hint}: use file.py:name, module:name or one of {', '.join(built_in)}")
 
 
 def _reward_reference(value: str, info: ValidationInfo) -> str:
@@ -74,7 +75,7 @@ def _data_source(value: str, info: ValidationInfo) -> str:
     path = resolve_path(value, info)
     if not value.strip() or not (path.exists() or excuse_missing(path, info)):
         hint = f"; for a Hugging Face data set write hf:{value}" if value.count("/") == 1 and not path.suffix else ""
-        raise ValueError(f"there is no file or folder {path}{hint}")
+        raise InputError(f"there is no file or folder {path}{hint}")
     return str(path)
 
 
@@ -109,7 +110,7 @@ class RolloutConfig(_Section):
     @classmethod
     def _needs_top_k(cls, top_p: float, info: ValidationInfo) -> float:
         if top_p < 1 and info.data.get("top_k") == 0:
-            raise ValueError(f"top_p below 1 needs top_k from 1 to {MAX_TOP_K}, which bounds the ids kept per token")
+            raise InputError(f"top_p below 1 needs top_k from 1 to {MAX_TOP_K}, which bounds the ids kept per token")
         return top_p
 
 
@@ -231,7 +232,7 @@ class EnvironmentConfig(_Section):
         kind = info.data.get("type")
         if kind and info.field_name not in _keys_of(kind):
             hint = ": did you forget `type: agent`?" if info.field_name == "agent" else ""
-            raise ValueError(f"does not apply to an environment of type {Path(kind).name}{hint}")
+            raise InputError(f"does not apply to an environment of type {Path(kind).name}{hint}")
         return value
 
     @field_validator("type")
@@ -248,7 +249,7 @@ class EnvironmentConfig(_Section):
     @classmethod
     def _one_reward(cls, value: Any) -> Any:
         if isinstance(value, list | dict):
-            raise ValueError("takes one function; list several under `rewards`")
+            raise InputError("takes one function; list several under `rewards`")
         return value
 
     @field_validator("encoding")
@@ -257,25 +258,25 @@ class EnvironmentConfig(_Section):
         try:
             return value and codecs.lookup(value).name
         except LookupError:
-            raise ValueError(f"{value!r} is not an encoding that Python knows") from None
+            raise InputError(f"{value!r} is not an encoding that Python knows") from None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         keys, labels = _keys_of(self.type), [reward.label for reward in self.rewards]
         if "train" in keys and self.type in _KEYS_BY_TYPE and not self.train and (self.weight or not self.eval):
-            raise ValueError("needs `train`: a file, a folder or hf:NAME")
+            raise InputError("needs `train`: a file, a folder or hf:NAME")
         if self.type == "agent" and not self.agent:
-            raise ValueError("needs `agent`: file.py:function")
+            raise InputError("needs `agent`: file.py:function")
         if "reward" in keys and bool(self.reward) == bool(self.rewards):
-            raise ValueError("needs either `reward` or `rewards`")
+            raise InputError("needs either `reward` or `rewards`")
         if len(set(labels)) < len(labels):
-            raise ValueError("two `rewards` have one name: give each a `name`")
+            raise InputError("two `rewards` have one name: give each a `name`")
         if self.prompt_template and self.prompt_field not in ("question", "problem"):
-            raise ValueError("takes either `prompt_field` or `prompt_template`")
+            raise InputError("takes either `prompt_field` or `prompt_template`")
         if self.eval and self.holdout:
-            raise ValueError("takes either `eval` or `holdout`")
+            raise InputError("takes either `eval` or `holdout`")
         if not self.chat and (self.system_prompt or self.chat_template_kwargs):
-            raise ValueError("`chat: false` has no system prompt or chat template: use `prompt_template`")
+            raise InputError("`chat: false` has no system prompt or chat template: use `prompt_template`")
         return self
 
     @model_serializer(mode="wrap")

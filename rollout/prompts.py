@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rl_base.runtime.errors import InputError
 from rollout.config import EnvironmentConfig
 from rollout.data.columns import cell, fold, parse_cell
 from rollout.trajectory import Message, Row
@@ -34,9 +35,9 @@ class Prompter:
         used = [match for match in used if "." not in match[3]] or used  # {os.path} may be mere text
         self.columns = (*(match[3] for match in used), *named_tools)
         if not used:
-            raise ValueError(f"{config.name}: `prompt_template` names no column; write one as {{question}}")
+            raise InputError(f"{config.name}: `prompt_template` names no column; write one as {{question}}")
         if latex := next((match for match in used if match[2]), None):  # \boxed{answer} would give the answer away
-            raise ValueError(f"{config.name}: `prompt_template` has {latex[0]}; double its braces if it is LaTeX")
+            raise InputError(f"{config.name}: `prompt_template` has {latex[0]}; double its braces if it is LaTeX")
 
     def tools(self, row: Row) -> list[dict[str, Any]]:
         """In OpenAI's form. A column that only happens to be named `tools` offers none."""
@@ -50,7 +51,7 @@ class Prompter:
         if not value or not (meant or self._tools_named):
             return []
         if not isinstance(value, list) or not all(tools := [_as_tool(tool) for tool in value]):
-            raise ValueError(
+            raise InputError(
                 f"{field!r} must be a list of tools, each with a `name`, not {value!r:.80}; "
                 "set `tools_field: null` if the model is not to see it"
             )
@@ -64,14 +65,14 @@ class Prompter:
         if isinstance(value, str) and self._chat and _MESSAGES_AS_TEXT.match(value):
             value = parse_cell(value)
             if isinstance(value, str):
-                raise ValueError(f"the prompt starts like a list of messages and is not valid JSON: {value!r:.80}")
+                raise InputError(f"the prompt starts like a list of messages and is not valid JSON: {value!r:.80}")
         if isinstance(value, (str, int, float)):
             return str(value)
         if not self._chat:
-            raise ValueError(f"with `chat: false`, {self._field!r} must be text, not {value!r:.80}")
+            raise InputError(f"with `chat: false`, {self._field!r} must be text, not {value!r:.80}")
         messages = as_messages(value)
         if messages[-1]["role"] == "assistant":
-            raise ValueError(f"{self._field!r} ends with an assistant message, so it would show the model its answer")
+            raise InputError(f"{self._field!r} ends with an assistant message, so it would show the model its answer")
         return messages
 
 
@@ -80,7 +81,7 @@ def as_messages(value: object) -> list[Message]:
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if not isinstance(value, Sequence) or not value or not all(map(_is_message, value)):
-        raise ValueError(f"expected text or a list of messages, each with `role` and `content`, not {value!r:.120}")
+        raise InputError(f"expected text or a list of messages, each with `role` and `content`, not {value!r:.120}")
     # Arrow gives every message the keys of all the others, as None.
     return [{key: item for key, item in message.items() if item is not None} for message in value]
 
@@ -108,14 +109,14 @@ def _substitute(match: re.Match[str], row: Row) -> str:
     if "." in name and name not in row and name.partition(".")[0] not in row:
         return match[0]
     if match[2]:
-        raise ValueError(f"`prompt_template` has {match[0]}; double its braces if it is LaTeX")
+        raise InputError(f"`prompt_template` has {match[0]}; double its braces if it is LaTeX")
     return match[1] or str(_filled(row, name))
 
 
 def _filled(row: Row, column: str) -> Any:
     value = cell(row, column)
     if value is None or value != value or (isinstance(value, str) and not value.strip()):  # NaN is pandas' blank
-        raise ValueError(f"{column!r} is empty")
+        raise InputError(f"{column!r} is empty")
     _check_characters(value, column)
     return value
 
@@ -123,7 +124,7 @@ def _filled(row: Row, column: str) -> Any:
 def _check_characters(value: object, column: str) -> None:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
-        raise ValueError(f"{column!r} has {half[0]!a}, which is half of a character and cannot be tokenized")
+        raise InputError(f"{column!r} has {half[0]!a}, which is half of a character and cannot be tokenized")
 
 
 def _as_tool(value: object) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import load_object, source_file
 from rollout.builtin import arithmetic, countdown
 from rollout.builtin.calculator import Calculator
 from rollout.builtin.generated import LazyRows
@@ -14,7 +16,6 @@ from rollout.episodes.player import Player
 from rollout.episodes.single_turn import SingleTurnPlayer
 from rollout.episodes.stepped import SteppedPlayer
 from rollout.health import Health
-from rollout.plugins import load_object, source_file
 from rollout.schedule import derive_seed, permute
 from rollout.trajectory import Row
 
@@ -40,7 +41,7 @@ class TaskSet:
         if config.holdout:
             self._hold_out(config.holdout, resumed)
         if config.weight and not self._train:
-            raise ValueError(f"{config.name}: there are no tasks: give `train`, or define `tasks` in the class")
+            raise InputError(f"{config.name}: there are no tasks: give `train`, or define `tasks` in the class")
 
     @property
     def training_size(self) -> int:
@@ -88,7 +89,7 @@ class TaskSet:
         """The first `count` different tasks of a fixed random order, and with them all their copies."""
         size, name = len(self._train), self.config.name
         if count >= size:
-            raise ValueError(f"{name}: a `holdout` of {count} leaves none of {size} rows")
+            raise InputError(f"{name}: a `holdout` of {count} leaves none of {size} rows")
         self._held_out, self._trained = by_row = _split(size, count, lambda number: number)
         if not isinstance(self._train, list | tuple):
             return
@@ -124,7 +125,7 @@ class TaskSet:
                 replace(player.columns, required=player.columns.required + sparse).rename(list(rows[0]))
                 player.check_row(rows[0])
             except ValueError as error:
-                raise ValueError(f"{config.name}: {error}") from None
+                raise InputError(f"{config.name}: {error}") from None
             return rows
         return player.tasks(split) if isinstance(player, SteppedPlayer) and not config.train else ()
 

@@ -10,7 +10,7 @@ import yaml
 
 from megatron_rl import cli, load_config
 from megatron_rl.config.reference import config_reference
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.serving import serve
 from tests.support.training import ROOT, write_babbler
 

@@ -7,7 +7,7 @@ import sys
 import zipfile
 
 from megatron_rl.cli import main
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import ROOT, write_babbler
 
 
@@ -20,7 +20,7 @@ def test_a_wheel_built_from_the_source_package_trains_the_starter_and_reports(tm
     )
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(installed)
-    for package in ("megatron_rl", "inference_server", "rollout"):
+    for package in ("megatron_rl", "inference_server", "rl_base", "rollout"):
         files = [{path.relative_to(root) for path in (root / package).rglob("*")} for root in (source, installed)]
         assert files[0] == files[1]
 

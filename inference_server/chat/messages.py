@@ -6,7 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from pydantic_core import PydanticCustomError, from_json
 
 from inference_server.generation import TokenId
-from inference_server.spelling import did_you_mean
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.spelling import did_you_mean
 
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 
@@ -63,7 +64,7 @@ def _join_parts(content: Any) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f'only parts like {{"type": "text", "text": "..."}} are supported, not {kind!r:.40}')
+            raise InputError(f'only parts like {{"type": "text", "text": "..."}} are supported, not {kind!r:.40}')
         texts.append(part[kind])
     return "".join(texts)
 
@@ -92,13 +93,13 @@ class Message(ClientObject):
     @classmethod
     def _only_from_the_assistant(cls, value: Any, info: Any) -> Any:
         if value and info.data.get("role") != "assistant":
-            raise ValueError("only an assistant message can have this field")
+            raise InputError("only an assistant message can have this field")
         return value
 
     @model_validator(mode="after")
     def _complete(self) -> "Message":
         if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs `content`")
+            raise InputError(f"a {self.role} message needs `content`")
         return self
 
     @property

@@ -12,8 +12,8 @@ import jinja2
 
 from inference_server.chat.messages import Message
 from inference_server.generation import InvalidRequest
-from inference_server.spelling import did_you_mean
 from inference_server.token_ids import as_token_ids
+from rl_base.runtime.spelling import did_you_mean
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Names that `apply_chat_template` takes for itself, so that a template never gets them as switches.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from inference_server.token_ids import as_token_ids
+from rl_base.runtime.errors import InputError
 
 # Some tokenizers mark these as special, but the reply parsers have to see them.
 _PARSER_MARKERS = {b"<think>", b"</think>", b"<tool_call>", b"</tool_call>"}
@@ -23,7 +24,7 @@ def load_tokenizer(model_folder: Path, name: str | None = None, trust_remote_cod
         source, _, attribute = name.rpartition(":")
         namespace = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
         if attribute not in namespace:
-            raise ValueError(f"tokenizer: {source} has no {attribute!r}")
+            raise InputError(f"tokenizer: {source} has no {attribute!r}")
         factory = namespace[attribute]
         return getattr(factory, "from_pretrained", factory)(str(model_folder))
     from transformers import AutoTokenizer
@@ -82,7 +83,7 @@ class Vocabulary:
         ids = self.encode(_ROUND_TRIP_TEXT)
         expected = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         if not ids or self.decode(ids).strip() != expected.strip():
-            raise ValueError(f"unusable tokenizer: its tokens spell {self.decode(ids)!r}, but it decodes {expected!r}")
+            raise InputError(f"unusable tokenizer: its tokens spell {self.decode(ids)!r}, but it decodes {expected!r}")
 
 
 def _token_bytes(tokenizer: Any) -> list[bytes]:

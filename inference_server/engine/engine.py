@@ -10,7 +10,7 @@ from typing import Self
 
 import torch
 
-from inference_server.config import Device, EngineConfig, Precision
+from inference_server.config import EngineConfig
 from inference_server.engine.blocks import BlockPool
 from inference_server.engine.orders import CacheBudget, Release
 from inference_server.engine.runner import LOGIT_ROWS, Runner
@@ -25,18 +25,22 @@ from inference_server.generation import (
     InferenceError,
     InvalidRequest,
 )
-from inference_server.hardware import choose_device, choose_dtype
-from inference_server.kernels import choose_kernels
-from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
-from inference_server.model.team import Team
-from inference_server.model.weight_files import WeightFiles
+from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.protocol import EngineStats, Failure, Output, Submit, Welcome
+from rl_base.devices.hardware import choose_device, choose_dtype
+from rl_base.devices.names import Device, Precision
+from rl_base.kernels.inference import choose_kernels
+from rl_base.models.architecture import Architecture
+from rl_base.models.weight_files import WeightFiles
+from rl_base.runtime.errors import InputError
 
 
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype, team: Team | None = None) -> Decoder:
+def load_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, tp_group: TensorParallelGroup | None = None
+) -> Decoder:
     architecture = Architecture.read(folder)
-    model = Decoder(architecture, choose_kernels(device, dtype), dtype, device, team)
+    model = Decoder(architecture, choose_kernels(device, dtype), dtype, device, tp_group)
     files = WeightFiles(folder, architecture)
     for name in architecture.weight_shapes():
         model.write_weight(name, files[name])
@@ -46,7 +50,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, team: Tea
 class Engine:
     def __init__(self, model: Decoder, config: EngineConfig, budget: CacheBudget | None = None) -> None:
         if (config.max_context or 0) > model.shape.max_context:
-            raise ValueError(f"max_context {config.max_context} exceeds the model's {model.shape.max_context}")
+            raise InputError(f"max_context {config.max_context} exceeds the model's {model.shape.max_context}")
         self.model = model
         self.vocabulary = Welcome(token_bytes=[], end_token_ids=[])
         self.weight_version = 0

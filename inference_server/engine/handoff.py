@@ -128,7 +128,7 @@ class BucketReader:
         if cuda_handle:
             with suppress(RuntimeError):
                 self._buffers[True] = bucket.open_handle(cuda_handle, model.dtype, model.device)
-        self.team_opened_gpu_buffer = bool(model.team.least(len(self._buffers)))
+        self.group_opened_gpu_buffer = bool(model.tp_group.minimum(len(self._buffers)))
 
     def take(self, order: Bucket) -> None:
         model = self._model
@@ -145,7 +145,7 @@ class BucketReader:
                 raise RuntimeError(f"after the hand-off, the engine's {piece.name} differs from the trainer's")
         for device in {model.device, buffer.device}:
             _finish_copies(device)
-        model.team.least(0)  # the buffer is free only when all have read it
+        model.tp_group.minimum(0)  # the buffer is free only when all have read it
 
 
 class WeightReceiver:
@@ -158,10 +158,10 @@ class WeightReceiver:
         self.socket.connect(launch.weights_address)
         self.socket.send(ORDERS.encode(Attach()))
         attached = ORDERS.decode(self.socket.recv())
-        model.team.tell(ORDERS.encode(attached))
+        model.tp_group.tell(ORDERS.encode(attached))
         self._reader = BucketReader(launch.bucket_fd, model, attached.cuda_handle)
         self.engine = Engine(model, launch.config, attached.budget)
-        self.socket.send(ORDERS.encode(Opened(os.getpid(), self._reader.team_opened_gpu_buffer)))
+        self.socket.send(ORDERS.encode(Opened(os.getpid(), self._reader.group_opened_gpu_buffer)))
 
     def receive(self) -> None:
         """Takes what waits on the socket. Once a hand-off has begun, returns only when it is complete."""
@@ -172,7 +172,7 @@ class WeightReceiver:
             return
         missing = {name: shape[0] for name, shape in engine.model.shape.weight_shapes().items()}
         while isinstance(order, Bucket):
-            engine.model.team.tell(ORDERS.encode(order))
+            engine.model.tp_group.tell(ORDERS.encode(order))
             self._reader.take(order)
             for piece in order.pieces:
                 missing[piece.name] -= piece.shape[0]

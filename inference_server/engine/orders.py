@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from inference_server.transport.codec import Codec
+from rl_base.runtime.codec import Codec
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ from inference_server.engine.handoff import BucketReader, WeightReceiver
 from inference_server.engine.orders import ORDERS, Forward, Release
 from inference_server.engine.runner import Runner
 from inference_server.generation import InvalidRequest
-from inference_server.hardware import choose_device, choose_dtype, share_cores
 from inference_server.launch import EngineLaunch, Launch
-from inference_server.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
 from inference_server.model.decoder import Decoder
-from inference_server.model.team import Team, broadcast_frame
-from inference_server.processes import WATCHDOG, ChildFailed
+from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.auth import present_key
 from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort, Failure, Hello, Submit, Welcome
+from rl_base.devices.collectives import broadcast_frame
+from rl_base.devices.hardware import choose_device, choose_dtype, share_cores
+from rl_base.devices.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
+from rl_base.runtime.processes import WATCHDOG, ChildFailed
 
 _RELAY_ADDRESS = "inproc://relay"
 _STALL_SECONDS = 600  # for one step or one hand-off
@@ -34,12 +35,12 @@ def main(details: EngineLaunch) -> None:
     if (device := choose_device(launch.device, details.gpu)).type == "cuda":
         torch.cuda.set_device(device)
     keep_freed_memory(device)
-    team = Team.join(details.rank, config.tensor, details.rendezvous, device)
+    tp_group = TensorParallelGroup.join(details.rank, config.tensor, details.rendezvous, device)
     try:
         with _explaining(launch, "start"):
-            model = load_model(launch.model_folder, device, choose_dtype(launch.precision, device), team)
+            model = load_model(launch.model_folder, device, choose_dtype(launch.precision, device), tp_group)
         gc.freeze()  # a full collection over torch's objects would pause a step
-        (_follow if team.rank else _lead)(launch, model)
+        (_follow if tp_group.rank else _lead)(launch, model)
     except OutOfMemory as error:
         raise ChildFailed(str(error)) from error
 

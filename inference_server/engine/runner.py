@@ -10,10 +10,11 @@ from inference_server.engine.graphs import BUCKETS, DecodeGraphs
 from inference_server.engine.orders import ORDERS, CacheBudget, Forward, Release
 from inference_server.engine.scheduler import Plan
 from inference_server.engine.sequence import Sequence
-from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.memory import free_memory, return_freed_memory, returnable_empty
-from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
+from rl_base.devices.memory import free_memory, return_freed_memory, returnable_empty
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.errors import InputError
 
 LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
 MOST_CACHED_TOKENS = 2**22  # bounds the bookkeeping for a tiny model, whose blocks cost next to nothing
@@ -32,9 +33,9 @@ class Runner:
             room = max(min(budget.planned, free_memory(model.device) - budget.spare), budget.least)
         else:
             room = int((config.memory_share or DEFAULT_MEMORY_SHARE) * free_memory(model.device))
-        self.blocks = model.team.least(config.num_blocks or min(room // block_bytes, MOST_CACHED_TOKENS // size))
+        self.blocks = model.tp_group.minimum(config.num_blocks or min(room // block_bytes, MOST_CACHED_TOKENS // size))
         if self.blocks < 2:
-            raise ValueError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")
+            raise InputError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")
         self._model, self._block_size = model, size
         # The experts' grouped products wait for the host on some GPUs, which a graph forbids.
         suits_graphs = model.device.type == "cuda" and not model.shape.experts
@@ -49,7 +50,7 @@ class Runner:
     def run(self, plan: Plan) -> torch.Tensor:
         """The final hidden state of each of the plan's tokens."""
         order = Forward(_flatten(plan))
-        self._tell_team(order)
+        self._tell_group(order)
         return self.forward(order)
 
     def forward(self, order: Forward) -> torch.Tensor:
@@ -71,19 +72,19 @@ class Runner:
         return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
 
     def release(self, order: Release) -> None:
-        """Returns once the whole team has given the memory back. The next step takes the cache's again."""
-        self._tell_team(order)
+        """Returns once all ranks have given the memory back. The next step takes the cache's again."""
+        self._tell_group(order)
         self._cache = []
         if order.weights:
             self._graphs, self._graphs_addresses = None, []  # they point into the weights too
             self._model.release_weights()
         if order.weights or self._model.device.type == "cuda":  # a CPU's cache has pages of its own
             return_freed_memory(self._model.device)
-        self._model.team.least(0)
+        self._model.tp_group.minimum(0)
 
-    def _tell_team(self, order: Forward | Release) -> None:
-        if self._model.team.size > 1 and self._model.team.rank == 0:
-            self._model.team.tell(ORDERS.encode(order))
+    def _tell_group(self, order: Forward | Release) -> None:
+        if self._model.tp_group.size > 1 and self._model.tp_group.rank == 0:
+            self._model.tp_group.tell(ORDERS.encode(order))
 
     def _warm_up(self, step_tokens: int) -> None:
         """The largest step and each graph, on tokens in the spare block."""
@@ -92,7 +93,7 @@ class Runner:
             zeros = torch.zeros_like(rows[1:])
             batch = StepBatch(zeros, zeros, rows[:-1], zeros[:, None] + self.blocks, rows, longest_chunk=1)
             hidden = self._run(batch)
-            if self._model.team.rank == 0:
+            if self._model.tp_group.rank == 0:
                 self._model.logits(hidden[:LOGIT_ROWS]).float().log_softmax(-1)
 
     def _run(self, batch: StepBatch) -> torch.Tensor:
@@ -112,15 +113,15 @@ class Runner:
             for layer, (keys, values) in enumerate(heads)
         ]
         # Graphs point into the cache. They stay valid if it comes back where it was.
-        # A team decides as one: capturing runs an extra step, whose all-reduces every member must join.
+        # The ranks decide as one: capturing runs an extra step, whose all-reduces every member must join.
         addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self._uses_graphs]
-        if not model.team.least(int(addresses == self._graphs_addresses)):
+        if not model.tp_group.minimum(int(addresses == self._graphs_addresses)):
             self._graphs_addresses = addresses
             self._graphs = DecodeGraphs(self._forward, -(-shape.max_context // size), self.blocks, model.device)
 
 
 def _flatten(plan: Plan) -> bytes:
-    """One array, so that a step is one message to the team and one copy to the device."""
+    """One array, so that a step is one message to the tensor-parallel group and one copy to the device."""
     token_ids: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []

@@ -13,12 +13,12 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from inference_server.chat.format import ChatFormat
 from inference_server.http.app import Server
 from inference_server.launch import Launch
-from inference_server.processes import STOP_SIGNAL
-from inference_server.terminal import log_to_terminal
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.client import InferenceClient
 from inference_server.transport.coordinator import Coordinator
 from inference_server.transport.protocol import Welcome
+from rl_base.runtime.processes import STOP_SIGNAL
+from rl_base.runtime.terminal import log_to_terminal
 
 _SERVING_MAX_REQUESTS = 4096
 _TRAINING_MAX_REQUESTS = 1 << 20  # a run bounds its own requests

@@ -9,6 +9,7 @@ from inference_server.chat.messages import ClientObject, Message, TokenIds
 from inference_server.generation import MAX_KEPT_IDS, MAX_TOP_LOG_PROBS, SamplingParams
 from inference_server.http.errors import ApiError
 from inference_server.transport.protocol import MAX_SAMPLES
+from rl_base.runtime.errors import InputError
 
 MAX_NESTING = 64
 MAX_MESSAGES = 2048
@@ -121,7 +122,7 @@ def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """A tool stays a plain mapping, because templates print its keys in the client's order."""
     function = tool.get("function")
     if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError('only tools like {"type": "function", "function": {"name": "..."}} are supported')
+        raise InputError('only tools like {"type": "function", "function": {"name": "..."}} are supported')
     return tool
 
 
@@ -155,14 +156,14 @@ class ChatRequest(GenerationRequest):
     @classmethod
     def _one_limit(cls, limit: int, info: Any) -> int:
         if info.data.get("max_tokens") not in (None, limit):
-            raise ValueError("differs from `max_tokens`; give one of them")
+            raise InputError("differs from `max_tokens`; give one of them")
         return limit
 
     @field_validator("top_logprobs")
     @classmethod
     def _with_logprobs(cls, count: int, info: Any) -> int:
         if count and not info.data.get("logprobs"):
-            raise ValueError("needs `logprobs: true`")
+            raise InputError("needs `logprobs: true`")
         return count
 
 
@@ -185,7 +186,7 @@ class CompletionRequest(GenerationRequest):
     @classmethod
     def _few_enough_choices(cls, prompts: list[Any], info: Any) -> list[Any]:
         if len(prompts) * info.data.get("n", 1) > MAX_SAMPLES:
-            raise ValueError(f"the number of prompts times `n` can be at most {MAX_SAMPLES}")
+            raise InputError(f"the number of prompts times `n` can be at most {MAX_SAMPLES}")
         return prompts
 
 

@@ -4,14 +4,14 @@ from functools import partial
 
 import torch
 
-from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import DenseLayer, Kernels, Matrix
-from inference_server.model.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
 from inference_server.model.feed_forward import Dense, Mixture, Places
-from inference_server.model.rope import rope_frequencies
-from inference_server.model.team import Team
+from inference_server.model.tensor_parallel import TensorParallelGroup
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels.inference.reference import DenseLayer, Kernels, Matrix
+from rl_base.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
+from rl_base.models.rope import rope_frequencies
 
-# The dimension of each Hugging Face weight that a team divides. The others are whole on every rank.
+# The dimension of each Hugging Face weight that a tensor-parallel group divides. The others are whole on every rank.
 _SPLITS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "o_proj": 1, "down_proj": 1}
 
 
@@ -50,10 +50,21 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device, team: Team | None = None
+        self,
+        shape: Architecture,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+        tp_group: TensorParallelGroup | None = None,
     ) -> None:
-        self.shape, self.kernels, self.dtype, self.device, self.team = shape, kernels, dtype, device, team or Team()
-        self.own_shape = shape.split(self.team.size)
+        self.shape, self.kernels, self.dtype, self.device, self.tp_group = (
+            shape,
+            kernels,
+            dtype,
+            device,
+            tp_group or TensorParallelGroup(),
+        )
+        self.own_shape = shape.split(self.tp_group.size)
         self._own_weight_shapes = self.own_shape.weight_shapes()
         angles = torch.outer(torch.arange(shape.max_context, dtype=torch.float32), rope_frequencies(shape))
         self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
@@ -68,13 +79,13 @@ class Decoder:
         self._final_norm = torch.empty(shape.hidden_size, dtype=dtype, device=device)
         self._output = self._embedding
         self._places: Places = {EMBEDDING: (self._embedding, 0), FINAL_NORM: (Matrix(self._final_norm), 0)}
-        if not shape.tied_output and self.team.rank == 0:
+        if not shape.tied_output and self.tp_group.rank == 0:
             self._output = kernels.matrix(shape.vocab_size, shape.hidden_size, dtype, device)
             self._places[OUTPUT] = (self._output, 0)
         for index, layer in enumerate(self._layers):
             self._places |= {f"model.layers.{index}.{name}": place for name, place in layer.places.items()}
         self._fused = None
-        if self.team.size == 1 and not shape.experts:
+        if self.tp_group.size == 1 and not shape.experts:
             self._fused = kernels.fuse([layer.as_dense() for layer in self._layers], shape.norm_eps, self._rotations)
         self.has_weights = True
 
@@ -103,7 +114,7 @@ class Decoder:
         return self._output(hidden_states)
 
     def _run_layers(self, residual: torch.Tensor, batch: StepBatch, cache: list[LayerCache]) -> torch.Tensor | None:
-        kernels, eps, add_up, update = self.kernels, self.shape.norm_eps, self.team.add_up, None
+        kernels, eps, add_up, update = self.kernels, self.shape.norm_eps, self.tp_group.all_reduce, None
         for layer, layer_cache in zip(self._layers, cache, strict=True):
             qkv = layer.qkv(kernels.add_rms_norm(residual, update, layer.attention_norm, eps))
             if layer.qkv_bias is not None:
@@ -114,14 +125,14 @@ class Decoder:
         return update
 
     def _share(self, name: str, rows: torch.Tensor, first_row: int) -> tuple[Matrix, int, torch.Tensor] | None:
-        if name == OUTPUT and self.team.rank:
+        if name == OUTPUT and self.tp_group.rank:
             return None
         split = _SPLITS.get(name.split(".")[-2])
         if split == 1:
-            rows = rows.chunk(self.team.size, dim=1)[self.team.rank]
+            rows = rows.chunk(self.tp_group.size, dim=1)[self.tp_group.rank]
         elif split == 0:
             count = self._own_weight_shapes[name][0]
-            first_row -= self.team.rank * count
+            first_row -= self.tp_group.rank * count
             rows, first_row = rows[max(-first_row, 0) : max(count - first_row, 0)], max(first_row, 0)
         matrix, offset = self._places[name]
         return (matrix, offset + first_row, rows) if len(rows) else None

@@ -2,9 +2,9 @@
 
 import torch
 
-from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import Kernels, Matrix
-from inference_server.model.architecture import Architecture
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels.inference.reference import Kernels, Matrix
+from rl_base.models.architecture import Architecture
 
 Places = dict[str, tuple[Matrix, int]]  # where each Hugging Face weight's first row goes
 

@@ -21,7 +21,6 @@ from inference_server.generation import (
 )
 from inference_server.token_ids import as_token_ids
 from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment, present_key
-from inference_server.transport.codec import ProtocolError
 from inference_server.transport.protocol import (
     CODEC,
     EVERY_REQUEST,
@@ -33,6 +32,8 @@ from inference_server.transport.protocol import (
     Submit,
 )
 from inference_server.transport.sockets import LoopSocket
+from rl_base.runtime.codec import ProtocolError
+from rl_base.runtime.errors import InputError
 
 _ERRORS = {error.code: error for error in (InvalidRequest, ContextLengthExceeded, Overloaded, EngineUnavailable)}
 _SUBMIT = TypeAdapter(Submit)
@@ -56,7 +57,7 @@ class InferenceClient:
         self._address = address
         self._api_key = api_key or api_key_from_environment()
         if address.startswith("tcp://") and not self._api_key:
-            raise ValueError(f"{address} needs the server's API key: pass api_key or set {API_KEY_VARIABLE}")
+            raise InputError(f"{address} needs the server's API key: pass api_key or set {API_KEY_VARIABLE}")
         self._pending: dict[int, _Pending] = {}
         self._request_ids = itertools.count()
         self._silent_ticks = 0
@@ -74,7 +75,7 @@ class InferenceClient:
             dealer.connect(self._address)
         except zmq.ZMQError as error:
             self._close_sockets()
-            raise ValueError(f"{self._address!r} is not a ZMQ address: {error}") from error
+            raise InputError(f"{self._address!r} is not a ZMQ address: {error}") from error
         self._watchdog = asyncio.create_task(self._watch_heartbeats())
         self._open = True
         return self

@@ -11,7 +11,6 @@ import zmq
 from inference_server.generation import EngineUnavailable, InferenceError, InvalidRequest, Overloaded
 from inference_server.transport import routing
 from inference_server.transport.auth import demand_key
-from inference_server.transport.codec import ProtocolError
 from inference_server.transport.protocol import (
     CODEC,
     EVERY_REQUEST,
@@ -29,6 +28,7 @@ from inference_server.transport.protocol import (
     Welcome,
 )
 from inference_server.transport.sockets import LoopSocket
+from rl_base.runtime.codec import ProtocolError
 
 Status = Literal["starting", "ready", "dead"]
 

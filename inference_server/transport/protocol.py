@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from inference_server.generation import Generation, SamplingParams, TokenId
-from inference_server.transport.codec import Codec
+from rl_base.runtime.codec import Codec
 
 MAX_SAMPLES = 1024
 HEARTBEAT_SECONDS = 0.5

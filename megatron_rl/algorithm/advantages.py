@@ -4,8 +4,8 @@ import math
 import statistics
 
 from megatron_rl.config.schema import GrpoConfig
-from megatron_rl.errors import RunFailed
-from rollout.plugins import load_object
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.plugins import load_object
 from rollout.trajectory import Group, Trajectory
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megatron_rl.algorithm.loss import episode_weights
 from megatron_rl.config.schema import GrpoConfig
-from megatron_rl.packing import TrainedTurn
+from megatron_rl.trainer.packing import TrainedTurn
 from rollout.trajectory import Group, Trajectory
 
 

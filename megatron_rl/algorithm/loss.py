@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.config.schema import GrpoConfig
-from megatron_rl.errors import RunFailed
-from rollout.plugins import load_object
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.plugins import load_object
 
 _LARGEST_EXPONENT = 20.0  # keeps exp and its gradient finite
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from inference_server.terminal import printable
 from inference_server.transport.auth import API_KEY_VARIABLE
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.terminal import printable
 
 _DEFAULT_CONCURRENCY = 8
 _RETOKENIZING_TOLERANCE = 0.1  # a reply's text need not tokenize as it was sampled
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     model = args.model or asyncio.run(first_model(url, api_key))
     tokenizer = _tokenizer(args.tokenizer or model)
     if args.endpoint == "chat" and not tokenizer.chat_template:
-        raise ValueError("the tokenizer has no chat template to check the counts with; use --endpoint completions")
+        raise InputError("the tokenizer has no chat template to check the counts with; use --endpoint completions")
     load = Load(
         url=url,
         model=model,
@@ -95,7 +96,7 @@ def _tokenizer(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the tokenizer {name!r}; name one with --tokenizer: {error}") from error
+        raise InputError(f"cannot load the tokenizer {name!r}; name one with --tokenizer: {error}") from error
 
 
 def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inference_server.terminal import log_to_terminal, printable
-from megatron_rl.errors import RunFailed
+from rl_base.runtime.errors import InputError, RunFailed
+from rl_base.runtime.terminal import log_to_terminal, printable
 
 if TYPE_CHECKING:
     from megatron_rl.config.schema import Config
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from megatron_rl.config import load_config
 
     if args.url and not args.url.startswith(("http://", "https://")):
-        raise ValueError(f"--url {args.url} must start with http:// or https://")
+        raise InputError(f"--url {args.url} must start with http:// or https://")
     config = load_config(args.config, args.overrides)
 
     from rollout.collector import Collector
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ValueError(f"cannot create {output}: {error.strerror}") from error
+        raise InputError(f"cannot create {output}: {error.strerror}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         if args.url:
@@ -93,19 +93,19 @@ async def _on_server(collector: Collector, url: str, model: str | None) -> list[
 
 
 def _on_model(collector: Collector, config: Config, chosen: str | None) -> list[Group]:
-    from inference_server.model.architecture import Architecture
-    from inference_server.model.files import resolve_model
-    from inference_server.processes import Supervisor
     from inference_server.service import InferenceService
-    from megatron_rl.run.checkpoints import find_checkpoint
-    from megatron_rl.run.initial_model import initial_model
+    from megatron_rl.store.checkpoints import find_checkpoint
+    from megatron_rl.store.initial_model import initial_model
+    from rl_base.models.architecture import Architecture
+    from rl_base.models.files import resolve_model
+    from rl_base.runtime.processes import Supervisor
 
     model = chosen or config.model
     with Supervisor() as supervisor:
         if not chosen and (config.architecture or config.load or config.revision):
             folder = initial_model(config.model_copy(update={"output_dir": supervisor.folder}))
         elif find_checkpoint(Path(model)):
-            from megatron_rl.run.export import export_checkpoint
+            from megatron_rl.store.export import export_checkpoint
 
             export_checkpoint(Path(model), folder := supervisor.folder / "model")
         else:

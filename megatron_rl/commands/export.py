@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its newest")
@@ -10,10 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_rl.run.export import export_checkpoint
+    from megatron_rl.store.export import export_checkpoint
 
     if args.output.exists() and (args.output.is_file() or any(args.output.iterdir())):
-        raise ValueError(f"{args.output} exists and is not an empty folder")
+        raise InputError(f"{args.output} exists and is not an empty folder")
     export_checkpoint(args.checkpoint, args.output)
     print(f"Wrote {args.output}")
     return 0

@@ -6,6 +6,8 @@ import shlex
 from importlib import resources
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
+
 _FILES = ("config.yaml", "tasks.csv", "reward.py")
 
 
@@ -15,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if existing := [str(args.folder / name) for name in _FILES if (args.folder / name).exists()]:
-        raise ValueError(f"{', '.join(existing)} would be overwritten: name another folder")
+        raise InputError(f"{', '.join(existing)} would be overwritten: name another folder")
     run_name = re.sub(r"[^\w-]", "_", args.folder.name) or "first"
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
@@ -23,6 +25,6 @@ def run(args: argparse.Namespace) -> int:
             text = (resources.files("megatron_rl") / "starter" / name).read_text(encoding="utf-8")
             (args.folder / name).write_text(text.replace("runs/first", f"runs/{run_name}"), encoding="utf-8")
     except OSError as error:
-        raise ValueError(f"{args.folder} cannot be written: {error.strerror}") from error
+        raise InputError(f"{args.folder} cannot be written: {error.strerror}") from error
     print(f"Wrote {', '.join(_FILES)}. Next: megatron-rl train {shlex.quote(str(args.folder / _FILES[0]))}")
     return 0

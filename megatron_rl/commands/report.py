@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN_DIR", help="a run's folder, which gets report.html")
@@ -11,14 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_rl.report.page import write_report
-    from megatron_rl.run.checkpoints import list_checkpoints
-    from megatron_rl.run.records import describe_gap, read_metrics
+    from megatron_rl.monitors.report.page import write_report
+    from megatron_rl.store.checkpoints import list_checkpoints
+    from megatron_rl.store.records import describe_gap, read_metrics
 
     try:
         print(f"Wrote {write_report(args.run, args.others)}")
     except OSError as error:
-        raise ValueError(f"{error.filename}: {error.strerror}") from error
+        raise InputError(f"{error.filename}: {error.strerror}") from error
     for folder in (args.run, *args.others):
         reached = [row["step"] for row in read_metrics(folder)]
         reached += [int(path.name.removeprefix("step_")) for path in list_checkpoints(folder / "checkpoints")]

@@ -8,9 +8,11 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from inference_server.config import Device, InferenceConfig, Precision
-from inference_server.processes import STOP_SECONDS, ChildFailed, Supervisor
+from inference_server.config import InferenceConfig
 from inference_server.service import InferenceService, check_server_config
+from rl_base.devices.names import Device, Precision
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.processes import STOP_SECONDS, ChildFailed, Supervisor
 
 DEFAULT_PORT = 8000
 _LAST_WORDS_SECONDS = 5.0  # after the engine's death, callers and probes can still learn the cause
@@ -36,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from inference_server.model.architecture import Architecture
-    from inference_server.model.files import resolve_model
+    from rl_base.models.architecture import Architecture
+    from rl_base.models.files import resolve_model
 
     config = _config(args)
     check_server_config(config)
@@ -87,7 +89,7 @@ def _config(args: argparse.Namespace) -> InferenceConfig:
     except ValidationError as error:
         problem = error.errors()[0]
         flags = [_flag(str(name)) for name in problem["loc"][:1]]
-        raise ValueError(": ".join([*flags, problem["msg"].removeprefix("Value error, ")])) from error
+        raise InputError(": ".join([*flags, problem["msg"].removeprefix("Value error, ")])) from error
 
 
 def _flag(name: str) -> str:

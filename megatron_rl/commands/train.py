@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from inference_server.terminal import printable
+from rl_base.runtime.terminal import printable
 
 _LARGEST_GPU_GB = 4096
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if config.architecture and not config.load and speaks:
         print("warning: the weights are random, as there is an `architecture` and nothing to `load`", file=sys.stderr)
     if not args.check:
-        from megatron_rl.run.launch import train
+        from megatron_rl.launch.run import train
 
         for line in translation.without_effect * speaks:
             print(f"No effect here: {printable(line)}", flush=True)
@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
         train(config)
         return 0
 
+    from megatron_rl.launch.preflight import check_config
     from megatron_rl.memory.plan import USABLE_GIB_PER_GB, plan_memory
     from megatron_rl.memory.summary import describe, shortfall
-    from megatron_rl.run.preflight import check_config
 
     shape = check_config(config, loaded.missing)
     # As comments, so that the whole output is a config.

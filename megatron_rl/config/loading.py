@@ -16,6 +16,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.upstream.reading import MOST_PROBLEMS, is_upstream_form, read_flags
 from megatron_rl.config.upstream.translate import Translation, translate
 from megatron_rl.config.yaml_text import Location, format_yaml, parse_yaml, read_yaml
+from rl_base.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class LoadedConfig:
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Raises ValueError with one line for each thing that is wrong."""
+    """Raises InputError with one line for each thing that is wrong."""
     return read_config(Path(path), overrides).config
 
 
@@ -35,7 +36,7 @@ def read_config(
 ) -> LoadedConfig:
     settings, lines = read_yaml(path) if path else ({"MODEL_ARGS": {}}, {})
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold keys and values, at least `model` and `environments`")
+        raise InputError(f"{path} must hold keys and values, at least `model` and `environments`")
     base = path.resolve().parent if path else Path.cwd()
     translation = Translation()
     sources: dict[Location, str]
@@ -47,7 +48,7 @@ def read_config(
         for key, value in translation.settings.items():
             _assign(settings, tuple(key.split(".")), value)
     elif flags:
-        raise ValueError(f"{flags[0][0]}: flags go with configs in Megatron RL's form; here, write key.sub=value")
+        raise InputError(f"{flags[0][0]}: flags go with configs in Megatron RL's form; here, write key.sub=value")
     else:
         # A section whose keys are all commented out reads as null.
         settings = {
@@ -63,7 +64,7 @@ def read_config(
     if upstream:
         _fill_world(settings)
         if "${" in str(settings["output_dir"]) and not checking:
-            raise ValueError(f"output_dir: {settings['output_dir']} has a variable that is not set")
+            raise InputError(f"output_dir: {settings['output_dir']} has a variable that is not set")
 
     # The last try of a check puts up with missing files.
     attempts: list[list[Path] | None] = [None, None, *([[]] if upstream and checking else [])]
@@ -79,7 +80,7 @@ def read_config(
             if isinstance(value, str) and value and os.path.exists(value.partition(":")[0]):
                 _assign(settings, location, str(Path.cwd() / value))
     described = [_describe(problem, sources, path or "command line") for problem in problems[:MOST_PROBLEMS]]
-    raise ValueError("\n".join(described + ["and more"] * (len(problems) > MOST_PROBLEMS)))
+    raise InputError("\n".join(described + ["and more"] * (len(problems) > MOST_PROBLEMS)))
 
 
 def dump_config(config: Config) -> str:
@@ -97,7 +98,7 @@ def _fill_world(settings: dict[str, Any]) -> None:
 def _parse_override(override: str, settings: dict[str, Any]) -> tuple[Location, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise ValueError(f"override {override}: expected key.sub=value")
+        raise InputError(f"override {override}: expected key.sub=value")
     location: list[str | int] = []
     here: Any = settings
     for name in re.sub(r"\[(\w+)]", r".\1", key).split("."):
@@ -105,14 +106,14 @@ def _parse_override(override: str, settings: dict[str, Any]) -> tuple[Location, 
             names = [item.get("name") if isinstance(item, dict) else None for item in here]
             if name not in names and not (name.isdecimal() and int(name) < len(here)):
                 choices = ", ".join(str(choice) for choice in [*range(len(here)), *names] if choice is not None)
-                raise ValueError(f"override {override}: the list has no entry {name}; it has {choices}")
+                raise InputError(f"override {override}: the list has no entry {name}; it has {choices}")
             location.append(names.index(name) if name in names else int(name))
             here = here[int(location[-1])]
         elif isinstance(here, dict) or here is None:
             location.append(name)
             here = (here or {}).get(name)
         else:
-            raise ValueError(f"override {override}: {_dotted(tuple(location))} is a value, and has no key {name}")
+            raise InputError(f"override {override}: {_dotted(tuple(location))} is a value, and has no key {name}")
     value = parse_yaml(text, f"override {override}")[0]
     return tuple(location), text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
 

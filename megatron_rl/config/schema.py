@@ -6,10 +6,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from inference_server.config import Device, InferenceConfig, Precision
-from inference_server.model.architecture import KNOWN_OPTIONS
+from inference_server.config import InferenceConfig
+from rl_base.devices.names import Device, Precision
+from rl_base.models.architecture import KNOWN_OPTIONS
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import ObjectReference, excuse_missing, resolve_path
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
-from rollout.plugins import ObjectReference, excuse_missing, resolve_path
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -81,7 +83,7 @@ class OptimizerConfig(Section):
     @model_validator(mode="after")
     def _decays_downwards(self) -> Self:
         if self.min_lr > self.lr:
-            raise ValueError(f"min_lr {self.min_lr} is above lr {self.lr}")
+            raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}")
         return self
 
 
@@ -115,7 +117,7 @@ class ParallelConfig(Section):
     @model_validator(mode="after")
     def _experts_divide_replicas(self) -> Self:
         if self.data % self.expert:
-            raise ValueError(f"expert {self.expert} does not divide data {self.data}")
+            raise InputError(f"expert {self.expert} does not divide data {self.data}")
         return self
 
     @property
@@ -181,7 +183,7 @@ class Config(Section):
             return str(folder.resolve())
         if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).is_dir():
             if not excuse_missing(folder, info):
-                raise ValueError(f"there is no folder {folder}")
+                raise InputError(f"there is no folder {folder}")
             return str(folder)
         return name
 
@@ -189,7 +191,7 @@ class Config(Section):
     @classmethod
     def _known_options(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
         for name in sorted((options or {}).keys() - KNOWN_OPTIONS):
-            raise ValueError(
+            raise InputError(
                 f"{name} is unknown; did you mean {difflib.get_close_matches(name, KNOWN_OPTIONS, 1, 0)[0]}?"
             )
         return options and {name: value for name, value in options.items() if (name, value) != ("vocab_size", None)}
@@ -200,7 +202,7 @@ class Config(Section):
         if path is None or not info.context:
             return path
         if not (folder := resolve_path(str(path), info)).is_dir() and not excuse_missing(folder, info):
-            raise ValueError(f"there is no folder {folder}")
+            raise InputError(f"there is no folder {folder}")
         return folder
 
     @field_validator("replay")
@@ -210,19 +212,19 @@ class Config(Section):
             return path
         folder = (info.context["base"] / path.expanduser()).resolve()
         if not (folder / "rollouts").is_dir():
-            raise ValueError(f"{folder} has no rollouts folder")
+            raise InputError(f"{folder} has no rollouts folder")
         return folder
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.grpo.mini_batches > self.rollout.prompts_per_step:
-            raise ValueError("grpo.mini_batches is above rollout.prompts_per_step, and groups are not split")
+            raise InputError("grpo.mini_batches is above rollout.prompts_per_step, and groups are not split")
         if self.grpo.overlong_tokens > self.rollout.max_tokens:
-            raise ValueError("grpo.overlong_tokens is above rollout.max_tokens")
+            raise InputError("grpo.overlong_tokens is above rollout.max_tokens")
         if self.optimizer.schedule != "constant" and self.optimizer.warmup_steps >= self.decay_steps:
-            raise ValueError("optimizer.warmup_steps must be below optimizer.decay_steps, which defaults to steps")
+            raise InputError("optimizer.warmup_steps must be below optimizer.decay_steps, which defaults to steps")
         if self.rollout.partial and not self.rollout.lag:
-            raise ValueError("rollout.partial needs a rollout.lag of 1 or more")
+            raise InputError("rollout.partial needs a rollout.lag of 1 or more")
         return self
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from rl_base.runtime.errors import InputError
 from rollout.data.columns import DataError
 from rollout.data.encoding import decode
 
@@ -71,13 +72,13 @@ def read_yaml(path: Path) -> tuple[Any, dict[Location, int]]:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
     if len(raw) > MAX_BYTES:
-        raise ValueError(f"{path} is over {MAX_BYTES} bytes, which is too large for a config")
+        raise InputError(f"{path} is over {MAX_BYTES} bytes, which is too large for a config")
     try:
         text = decode(raw, str(path), errors="replace")  # a comment may be in any code page
     except DataError as error:
-        raise ValueError(f"{path}, line {error.place}: {error}") from None
+        raise InputError(f"{path}, line {error.place}: {error}") from None
     if "\xa0" in text and not _keys_are_clean(text):
         # Text copied from a web page is laid out with no-break spaces, which YAML takes for letters.
         text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
@@ -104,9 +105,9 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[Location, int]]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise ValueError(f"{source}{line}: {error.problem}{hint}") from error
+        raise InputError(f"{source}{line}: {error.problem}{hint}") from error
     except (yaml.YAMLError, RecursionError, KeyError) as error:
-        raise ValueError(f"{source} is not readable YAML: {error}") from error
+        raise InputError(f"{source} is not readable YAML: {error}") from error
 
 
 def format_yaml(value: Any) -> str:

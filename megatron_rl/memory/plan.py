@@ -7,12 +7,12 @@ import torch
 from inference_server.config import DEFAULT_MEMORY_SHARE
 from inference_server.engine.orders import CacheBudget, Release
 from inference_server.engine.runner import MOST_CACHED_TOKENS
-from inference_server.hardware import choose_device, choose_dtype
-from inference_server.memory import GIB, total_memory
-from inference_server.model.architecture import Architecture
 from megatron_rl.config import Config
+from megatron_rl.config.hosts import engines_per_host, host_count, ranks_per_host
 from megatron_rl.memory.sizes import Sizes
-from megatron_rl.run.hosts import engines_per_host, host_count, ranks_per_host
+from rl_base.devices.hardware import choose_device, choose_dtype
+from rl_base.devices.memory import GIB, total_memory
+from rl_base.models.architecture import Architecture
 
 PHASES = ("start", "rollout", "update", "refit", "checkpoint")
 USABLE_GIB_PER_GB = 0.975  # a card that is sold as 80 GB offers at least 78 GiB

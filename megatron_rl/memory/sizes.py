@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from inference_server.engine.bucket import BUCKET_BYTES
 from inference_server.engine.runner import LOGIT_ROWS, cache_bytes_per_token
-from inference_server.model.architecture import Architecture
 from megatron_rl.config import Config
+from rl_base.models.architecture import Architecture
 
 ASSUMED_PROMPT_TOKENS = 128
 KEPT_LOGIT_BYTES = 2**28  # of a micro-batch, for its backward pass, which computes any more again

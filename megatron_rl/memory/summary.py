@@ -3,10 +3,10 @@
 import json
 import os
 
-from inference_server.memory import GIB
 from megatron_rl.memory.advice import MOST_GPUS, Settings, fewest_gpus, settings_that_fit
 from megatron_rl.memory.plan import PHASES, MemoryPlan
 from megatron_rl.memory.sizes import ASSUMED_PROMPT_TOKENS
+from rl_base.devices.memory import GIB
 
 _GPU_PROCESS_GIB = 2.0  # an allowance for Python, torch and CUDA's libraries in host memory
 _EXPORT_SHARD_GIB = 2.0

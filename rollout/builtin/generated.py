@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rl_base.runtime.errors import InputError
 from rollout.environment import Split
 from rollout.schedule import derive_seed
 from rollout.trajectory import Row
@@ -34,7 +35,7 @@ def drawn_rows(draw: Callable[[random.Random], Row], identity: Callable[[Row], o
             row = draw(generator)
             if (derive_seed(identity(row)) % _ONE_HELD_OUT_IN == 0) == (split == "eval"):
                 return row
-        raise ValueError("there are too few different tasks to hold some out: raise `max_number` or `operands`")
+        raise InputError("there are too few different tasks to hold some out: raise `max_number` or `operands`")
 
     row_at(0)  # fail now, not during the run
     return LazyRows(_DRAWN_ROWS, row_at)

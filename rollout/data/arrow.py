@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import require_extra
 from rollout.data.columns import DataError
 from rollout.data.source import HubSource
-from rollout.plugins import require_extra
 from rollout.trajectory import Row
 
 
@@ -47,7 +48,7 @@ def read_dataset(source: HubSource, default_split: str) -> Iterator[tuple[int | 
             dataset = datasets.load_from_disk(source.name)
             if isinstance(dataset, datasets.DatasetDict):
                 if split not in dataset:
-                    raise ValueError(f"it has no split {split!r}, only {', '.join(map(str, dataset))}")
+                    raise InputError(f"it has no split {split!r}, only {', '.join(map(str, dataset))}")
                 dataset = dataset[split]
         else:
             dataset = datasets.load_dataset(source.name, source.subset, split=split)

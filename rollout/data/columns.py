@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rl_base.runtime.errors import InputError
 from rollout.trajectory import Row
 
 _MOST_LISTED = 50
@@ -41,14 +42,14 @@ class Columns:
                 if matches := [at for at, name in enumerate(found) if fold(name) == fold(column)]:
                     break
             if len(matches) > 1:
-                raise ValueError(f"more than one column could be {column!r}; {listing(found)}")
+                raise InputError(f"more than one column could be {column!r}; {listing(found)}")
             if matches:
                 names[matches[0]] = column
             elif wanted in self.required:
                 hint = "".join(f" (is it {name!r}?)" for name in difflib.get_close_matches(wanted, found, 1, 0.7))
-                raise ValueError(f"there is no column {wanted!r}{hint}; {listing(found)}")
+                raise InputError(f"there is no column {wanted!r}{hint}; {listing(found)}")
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise ValueError(f"more than one column is named {repeated[0]!r}; {listing(found)}")
+            raise InputError(f"more than one column is named {repeated[0]!r}; {listing(found)}")
         return names
 
 
@@ -58,12 +59,12 @@ def cell(row: Row, name: str) -> Any:
         return row[name]
     column, *keys = name.split(".")
     if column not in row:
-        raise ValueError(f"there is no column {name!r}; {listing(list(row))}")
+        raise InputError(f"there is no column {name!r}; {listing(list(row))}")
     value = row[column]
     for key in keys:
         value = parse_cell(value) if isinstance(value, str) else value
         if not isinstance(value, dict) or key not in value:
-            raise ValueError(f"there is no {name!r}: {key!r} is not a key of {value!r:.80}")
+            raise InputError(f"there is no {name!r}: {key!r} is not a key of {value!r:.80}")
         value = value[key]
     return value
 

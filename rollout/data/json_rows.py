@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rl_base.runtime.errors import InputError
 from rollout.data.columns import Columns, DataError, fold, listing
 from rollout.trajectory import Row
 
@@ -30,7 +31,7 @@ def read_json(text: str, columns: Columns) -> Iterator[tuple[int | str, Row]]:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value := dict(pairs)) < len(pairs):
-        raise ValueError(f"a key is given twice; {listing([key for key, _ in pairs])}")
+        raise InputError(f"a key is given twice; {listing([key for key, _ in pairs])}")
     return value
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
 from rollout.data.arrow import is_saved_dataset, read_arrow, read_dataset, read_parquet
 from rollout.data.columns import Columns, DataError
 from rollout.data.delimited import read_delimited
@@ -38,7 +39,7 @@ def load_table(
     check_row: Callable[[Row], object] = lambda row: None,
     encoding: str | None = None,
 ) -> Table:
-    """`check_row` raises ValueError with a cause, to which the file and the line are added."""
+    """`check_row` raises InputError with a cause, to which the file and the line are added."""
     table, path, hub = Table(), Path(source), HubSource.parse(source)
     if hub or is_saved_dataset(path):
         read = partial(read_dataset, hub or HubSource(source, None, None), "train" if split == "train" else "test")
@@ -52,7 +53,7 @@ def load_table(
             table.rows += _checked_rows(str(file), partial(_read_file, file, columns, encoding), columns, check_row)
             table.fingerprints[str(file)] = fingerprint(file)
     if not table.rows:
-        raise ValueError(f"{source}: there are no rows in it")
+        raise InputError(f"{source}: there are no rows in it")
     return table
 
 
@@ -80,13 +81,13 @@ def _checked_rows(
                 raise DataError(place, str(error)) from None
     except DataError as error:
         where = f"line {error.place}" if isinstance(error.place, int) else error.place
-        raise ValueError(f"{name}{f', {where}' if where else ''}: {error}") from None
+        raise InputError(f"{name}{f', {where}' if where else ''}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{name}: cannot be read: {error}") from error
+        raise InputError(f"{name}: cannot be read: {error}") from error
     except MemoryError:
         count = len(rows)
         rows.clear()
-        raise ValueError(f"{name}: it does not fit in memory, which ran out after {count:,} rows") from None
+        raise InputError(f"{name}: it does not fit in memory, which ran out after {count:,} rows") from None
     return rows
 
 
@@ -114,7 +115,7 @@ def _files_in(folder: Path, split: Split) -> list[Path]:
             named = _SPLIT_IN_NAME.search(inside.as_posix().lower())
             by_split.setdefault(named[1] if named else "", []).append(file)
     if not by_split:
-        raise ValueError(f"{folder}: it has no {', '.join(sorted(_DATA_SUFFIXES))} file")
+        raise InputError(f"{folder}: it has no {', '.join(sorted(_DATA_SUFFIXES))} file")
     if len(by_split) == 1:
         return next(iter(by_split.values()))
     wanted = next(
@@ -122,5 +123,5 @@ def _files_in(folder: Path, split: Split) -> list[Path]:
     )
     if wanted is None or "" in by_split:
         examples = ", ".join(files[0].name for files in by_split.values())
-        raise ValueError(f"{folder}: it is not clear which files are for `{split}` ({examples}): name one file")
+        raise InputError(f"{folder}: it is not clear which files are for `{split}` ({examples}): name one file")
     return by_split[wanted]

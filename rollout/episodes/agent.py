@@ -5,13 +5,14 @@ import copy
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import load_object
 from rollout.config import EnvironmentConfig
 from rollout.episodes.multi_turn import MultiTurnPlayer
 from rollout.episodes.player import Services
 from rollout.episodes.recorder import Recorder
 from rollout.errors import TooManyUnscored
 from rollout.health import Health
-from rollout.plugins import load_object
 from rollout.trajectory import Row
 from rollout.user_code import HeldUp, Unscorable, UserCodeFailed, as_reward, guarded
 
@@ -31,7 +32,7 @@ class AgentPlayer(MultiTurnPlayer):
             if not inspect.iscoroutinefunction(self._agent):
                 raise TypeError("it is not async")
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{config.agent} must have the form `async def run(row, client)`: {error}") from error
+            raise InputError(f"{config.agent} must have the form `async def run(row, client)`: {error}") from error
 
     async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         assert services.gateway is not None

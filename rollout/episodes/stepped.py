@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rl_base.runtime.errors import InputError
 from rollout.config import EnvironmentConfig
 from rollout.environment import Environment, Split, Step
 from rollout.episodes.messages import MessageShape, first_fault, storable
@@ -30,22 +31,22 @@ class SteppedPlayer(MultiTurnPlayer):
     def __init__(self, config: EnvironmentConfig, health: Health, kind: Any, options: dict[str, Any]) -> None:
         super().__init__(config, health)
         if not (isinstance(kind, type) and issubclass(kind, Environment)):
-            raise ValueError(f"{config.type} must be a subclass of rollout.Environment")
+            raise InputError(f"{config.type} must be a subclass of rollout.Environment")
         if plain := [it for it in ("reset", "step", "close") if not inspect.iscoroutinefunction(getattr(kind, it))]:
-            raise ValueError(f"{config.type}: `{plain[0]}` must be defined with `async def`")
+            raise InputError(f"{config.type}: `{plain[0]}` must be defined with `async def`")
         self._kind, self._options = kind, options
         try:
             self._specimen = self.create()
             Toolbox(self._specimen.tools)
         except Exception as error:
-            raise ValueError(f"{config.type} {describe(error)}") from error
+            raise InputError(f"{config.type} {describe(error)}") from error
 
     def tasks(self, split: Split) -> Sequence[Row]:
         try:
             rows = self._specimen.tasks(split)
             return rows if isinstance(rows, Sequence) else list(rows)
         except Exception as error:
-            raise ValueError(f"{self.config.type} {describe(error)}") from error
+            raise InputError(f"{self.config.type} {describe(error)}") from error
 
     async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         run, episode = services.user_loop.run, _Episode(self)

@@ -6,6 +6,8 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
+from rl_base.runtime.errors import InputError
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus after a digit or a bracket is a subtraction or a range, not a sign.
 _NUMBER = re.compile(rf"((?<![\w)\]])[-−])?(?:\\?[$€£])?({_DIGITS})")
@@ -16,7 +18,7 @@ def reference_text(answer: object) -> str:
     """GSM8K's references are worked solutions that end in "#### 18"."""
     text = "" if answer is None or answer != answer else str(answer).rpartition("####")[2].strip()
     if not text or isinstance(answer, (list, dict)):
-        raise ValueError(f"the answer must be one value, not {answer!r:.80}" if text else "the answer is empty")
+        raise InputError(f"the answer must be one value, not {answer!r:.80}" if text else "the answer is empty")
     return text
 
 
@@ -26,7 +28,7 @@ def reference_number(answer: object) -> Decimal:
         return Decimal(text)
     match = _WHOLE_ANSWER.fullmatch(text)
     if not match or text.lstrip("-−").startswith("0,"):
-        raise ValueError(
+        raise InputError(
             f"the answer {text!r:.80} is not a number written like 1234.5 or 1,234.5, which `last_number` needs; "
             "`exact_match` and `math` take other answers"
         )
@@ -61,7 +63,7 @@ def math(completion: str, answer: object) -> float:
     text = reference_text(answer)
     reference = parse_boxed(last_boxed(text) or (text[1:-1] if re.fullmatch(r"\$.+\$", text) else text))
     if not reference:
-        raise ValueError(f"math-verify cannot read the reference answer {text!r}")
+        raise InputError(f"math-verify cannot read the reference answer {text!r}")
     boxed = last_boxed(completion)
     given = parse(completion, parsing_timeout=None) if boxed is None else parse_boxed(boxed)
     return float(verify(reference, given, timeout_seconds=None, raise_on_error=True))

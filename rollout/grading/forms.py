@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from rl_base.runtime.errors import InputError
 from rollout.config import EnvironmentConfig, RewardConfig
 from rollout.data.columns import cell, has_cell
 from rollout.grading.calls import Call, RewardLog
@@ -187,7 +188,7 @@ class VerlForm(Form):
             return cell(row, self._answer_field)
         if found := [name for name in (_VERL_ANSWER, "ground_truth", _DEFAULT_ANSWER) if has_cell(row, name)]:
             return cell(row, found[0])
-        raise ValueError(f"there is no {_VERL_ANSWER} for the reward {self._config.label}: set `answer_field`")
+        raise InputError(f"there is no {_VERL_ANSWER} for the reward {self._config.label}: set `answer_field`")
 
 
 FORMS: dict[str, type[Form]] = {"row": RowForm, "trl": TrlForm, "verl": VerlForm}

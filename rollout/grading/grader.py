@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import load_object, require_extra
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, RewardConfig
 from rollout.data.columns import cell
@@ -16,7 +18,6 @@ from rollout.grading.calls import Call, Score
 from rollout.grading.forms import FORMS, AnswerForm, Parameters, Task, recognise
 from rollout.grading.pool import WorkerPool
 from rollout.grading.sample import Sample
-from rollout.plugins import load_object, require_extra
 from rollout.trajectory import Row
 from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, UserLoop
 
@@ -61,7 +62,7 @@ class Grader:
                 reference, parameters, config.model_copy(update=reads), environment.answer_field
             )
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{reference} must be a function of the form {_FORMS_IN_WORDS}: {error}") from error
+            raise InputError(f"{reference} must be a function of the form {_FORMS_IN_WORDS}: {error}") from error
         if not config.form and parameters.any_positional and not parameters.names:
             logger.warning(
                 "%s: the reward %s names no parameter, so it is called as reward(completion, row). If it is written "

@@ -8,9 +8,9 @@ import pickle
 import struct
 import sys
 
+from rl_base.runtime.plugins import load_object
 from rollout.grading.calls import Call
 from rollout.grading.keeper import fork_worker
-from rollout.plugins import load_object
 from rollout.programs import exit_if_forked
 from rollout.user_code import describe
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from inference_server import SamplingParams
-from inference_server.kernels import choose_kernels, cpu
-from inference_server.kernels.cpu.library import load_library, supported_instruction_sets
-from inference_server.kernels.reference import Kernels
 from inference_server.transport.protocol import Submit
+from rl_base.kernels.inference import choose_kernels, cpu
+from rl_base.kernels.inference.cpu.library import load_library, supported_instruction_sets
+from rl_base.kernels.inference.reference import Kernels
 from tests.support.engines import drain, expect_short_replies, load_engine
 from tests.support.kernel_cases import (
     BUILDS,
@@ -116,7 +116,7 @@ def test_the_fused_layers_equal_the_loop_to_the_bit(tiny_model, monkeypatch, arc
 
 def test_without_a_compiler_the_reference_stands_in_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("inference_server.kernels.load_library", load_library.__wrapped__)
+    monkeypatch.setattr("rl_base.kernels.inference.load_library", load_library.__wrapped__)
     assert type(choose_kernels(CPU, torch.float32)) is Kernels
     assert "could not be built" in capsys.readouterr().err
 
@@ -140,7 +140,7 @@ def test_the_kernels_are_clean_under_the_sanitizers():
 
 
 def test_an_edited_header_is_compiled_anew(tmp_path, monkeypatch):
-    monkeypatch.setattr("inference_server.kernels.cpu.library._cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("rl_base.kernels.inference.cpu.library._cache_folder", lambda: tmp_path)
     (source := tmp_path / "answer.cpp").write_text('#include "answer.h"')
     for answer in (1, 2):
         function = f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {answer}; }}'

@@ -6,8 +6,8 @@ import torch
 
 from inference_server import InvalidRequest, SamplingParams
 from inference_server.generation import ContextLengthExceeded
-from inference_server.model.architecture import EMBEDDING
 from inference_server.transport.protocol import Failure, Submit, Welcome
+from rl_base.models.architecture import EMBEDDING
 from tests.support.engines import drain, expect_short_replies, generate, load_engine
 from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
 
@@ -42,7 +42,7 @@ def test_greedy_matches_transformers(tiny_model):
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_k": 40, "top_p": 0.5}])
-def test_fault_6_log_probs_are_of_the_distribution_sampled_from(tiny_model, settings):
+def test_log_probs_are_of_the_distribution_sampled_from(tiny_model, settings):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
     reference = load_reference(tiny_model())
@@ -65,14 +65,14 @@ def test_samples_follow_the_models_distribution(tiny_model):
     assert chi_squared < common.sum() + 4 * (2 * common.sum()) ** 0.5
 
 
-def test_fault_7_samples_differ_and_repeat(tiny_model):
+def test_samples_differ_and_repeat(tiny_model):
     engine = load_engine(tiny_model(initializer_range=0.001))
     first, again = ([tuple(s.token_ids) for s in generate(engine, PROMPT, n=4, seed=5)] for _ in range(2))
     assert len(set(first)) == 4
     assert first == again
 
 
-def test_fault_5_cached_prefixes_do_not_outlive_their_weights(tiny_model):
+def test_cached_prefixes_do_not_outlive_their_weights(tiny_model):
     engine, fresh = load_engine(tiny_model()), load_engine(tiny_model(seed=1))
     generate(engine, PROMPT)
     assert generate(engine, PROMPT)[0].cached_tokens == 64
@@ -95,7 +95,7 @@ def test_fault_5_cached_prefixes_do_not_outlive_their_weights(tiny_model):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_fault_31_a_reply_keeps_its_token_budget_across_new_weights(tiny_model, recompute):
+def test_a_reply_keeps_its_token_budget_across_new_weights(tiny_model, recompute):
     engine = load_engine(tiny_model())
     engine.submit(Submit(0, [1, 2, 3], SamplingParams(max_tokens=8, seed=0)))
     for _ in range(5):

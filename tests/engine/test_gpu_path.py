@@ -17,13 +17,13 @@ from inference_server.config import EngineConfig
 from inference_server.engine import runner
 from inference_server.engine.scheduler import Chunk, Plan
 from inference_server.engine.sequence import Sequence
-from inference_server.kernels import cuda
-from inference_server.kernels.reference import Kernels
-from inference_server.model.architecture import Architecture
 from inference_server.model.decoder import Decoder
-from inference_server.model.team import Team
+from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.protocol import Submit
-from megatron_rl.kernels import cuda as trainer_cuda
+from rl_base.kernels.inference import cuda
+from rl_base.kernels.inference.reference import Kernels
+from rl_base.kernels.training import cuda as trainer_cuda
+from rl_base.models.architecture import Architecture
 from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
 from tests.support.kernel_cases import check_draw, check_norm_and_swiglu, check_rope_cache_and_attention
@@ -92,13 +92,13 @@ def test_graphs_outlive_a_released_cache_only_if_it_comes_back_in_place(tiny_mod
         memory.reverse()
 
 
-def test_graphs_are_captured_anew_when_another_team_members_cache_has_moved(tiny_model, monkeypatch):
+def test_graphs_are_captured_anew_when_another_group_members_cache_has_moved(tiny_model, monkeypatch):
     memory = torch.empty(2, 2, 257, 2, 16, 16, device=DEVICE)
     monkeypatch.setattr(runner, "returnable_empty", lambda *_, **__: memory)
     engine = load_engine(tiny_model(), cuda_graphs=True)
     expected, graphs = generate(engine, [1, 2, 3]), engine.runner._graphs
     engine.release_cache()
-    monkeypatch.setattr(Team, "least", lambda *_: 0)
+    monkeypatch.setattr(TensorParallelGroup, "minimum", lambda *_: 0)
     assert generate(engine, [1, 2, 3]) == expected
     assert engine.runner._graphs is not graphs
 

@@ -14,9 +14,9 @@ from inference_server.engine.engine import Engine, load_model
 from inference_server.engine.graphs import BUCKETS
 from inference_server.engine.handoff import WeightSender
 from inference_server.engine.orders import CacheBudget, Commit, Release
-from inference_server.processes import Supervisor
 from inference_server.service import InferenceService
 from inference_server.transport.protocol import Submit
+from rl_base.runtime.processes import Supervisor
 from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
 from tests.support.tiny_models import load_reference, reference_log_probs, write_tiny_model
@@ -29,7 +29,7 @@ class AsIfOnGpu(torch.Tensor):
     is_cuda = True
 
 
-def test_a_team_without_weights_holds_requests_until_new_ones_come_even_where_cuda_ipc_fails(
+def test_an_engine_without_weights_holds_requests_until_new_ones_come_even_where_cuda_ipc_fails(
     tiny_model, tmp_path, monkeypatch
 ):
     new, prompt = load_reference(write_tiny_model(tmp_path, seed=1)), [1, 2, 3]

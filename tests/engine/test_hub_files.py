@@ -11,9 +11,9 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
-from inference_server.model import files
-from inference_server.model.files import resolve_model
 from megatron_rl.cli import main
+from rl_base.models import files
+from rl_base.models.files import resolve_model
 
 NAME = "someone/tiny"
 OLD, NEW = "a" * 40, "b" * 40

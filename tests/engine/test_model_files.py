@@ -5,8 +5,8 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from inference_server.model.architecture import Architecture
-from inference_server.model.files import resolve_model
+from rl_base.models.architecture import Architecture
+from rl_base.models.files import resolve_model
 from tests.support.engines import generate, load_engine
 from tests.support.tiny_models import LLAMA3_ROPE, load_reference
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from megatron_rl.cli import main
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.tiny_models import load_reference, reference_log_probs
 from tests.support.training import ROOT, exported_weights, read_rollouts, start_training, write_babbler
 from tests.support.upstream import CASE, write_test_files
@@ -70,7 +70,7 @@ def test_gpt_grpo_basic_function(tmp_path):
     assert {name: history[1][name] for name in METRICS} == {name: steps[0][name] for name in METRICS}
 
 
-def test_fault_4_an_interrupted_functional_test_does_not_pass(tmp_path):
+def test_an_interrupted_functional_test_does_not_pass(tmp_path):
     command = [sys.executable, "-m", "pytest", f"{__file__}::test_gpt_grpo_basic_function", f"--basetemp={tmp_path}/t"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True) as test:
         try:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_rl.cli import main
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.released_runs import unpack_released_runs, weight_checksums
 from tests.support.tiny_models import load_reference
 from tests.support.training import exported_weights, read_rollouts, train_here

@@ -1,6 +1,6 @@
 import pytest
 
-from megatron_rl.run.transcripts import format_groups
+from megatron_rl.store.transcripts import format_groups
 from rollout import Group, Trajectory, Turn
 from tests.support.tiny_models import byte_tokenizer
 

@@ -90,7 +90,7 @@ def test_environments_mix_by_weight(weights):
         assert all(abs(counts[at] - (index + 1) * weight / sum(weights)) < 2 for at, weight in enumerate(weights))
 
 
-async def test_fault_26_one_prompt_in_two_environments_makes_two_groups(server, write, connected):
+async def test_one_prompt_in_two_environments_makes_two_groups(server, write, connected):
     write("other.jsonl", [{"question": "2 + 2?", "answer": "5"}])
     server.script = lambda body, sample: "5"
     async with connected(ROWS | {"name": "a"}, {"name": "b", "train": "other.jsonl"}) as collector:
@@ -107,7 +107,7 @@ async def test_evaluation_is_greedy_and_skips_environments_with_nothing_held_out
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(500, 6), (429, 6), (400, 1), (401, 1), (404, 1)])
-async def test_fault_2_a_lasting_error_ends_in_the_servers_words(server, play, quick_retries, status, attempts):
+async def test_a_lasting_error_ends_in_the_servers_words(server, play, quick_retries, status, attempts):
     server.script = lambda body, sample: failure(status, "the disk is on fire")
     with pytest.raises(EndpointError, match=f"{status}: the disk is on fire"):
         await play(ROWS)

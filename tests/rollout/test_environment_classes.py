@@ -87,7 +87,7 @@ async def test_tools_steps_and_ids(server, game):
         (tool_call("add", '{"a": 0}'), "ZeroDivisionError"),
     ],
 )
-async def test_fault_23_the_model_is_told_of_a_bad_call_and_goes_on(server, game, mistake, told):
+async def test_the_model_is_told_of_a_bad_call_and_goes_on(server, game, mistake, told):
     episode = await game([mistake, "bye"])
     assert told in last_text(server.requests[1])
     assert (episode.reward, episode.end_reason, len(episode.turns)) == (0.25, "done", 2)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from rollout.plugins import load_object
+from rl_base.runtime.plugins import load_object
 from tests.support.serving import MODEL, real_template, serve
 from tests.support.tiny_models import load_reference, reference_log_probs, write_tiny_model
 
@@ -116,7 +116,7 @@ def test_agents_train_on_the_tokens_they_sampled(tmp_path, write, family):
         assert is_linear([first, second]) == (family == "llama3")
 
 
-async def test_fault_21_a_reply_is_not_encoded_again(tiny_model, write, build):
+async def test_a_reply_is_not_encoded_again(tiny_model, write, build):
     folder = tiny_model(tokenizer="smollm2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     pieces = tokenizer.encode("he") + tokenizer.encode("llo")

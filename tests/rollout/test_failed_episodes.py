@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from megatron_rl.run.rollout_worker import CODEC, Batch
+from megatron_rl.launch.rollout_worker import CODEC, Batch
 from rollout import Group
 from rollout.health import TooManyUnscored, why_unscored
 from tests.rollout.mock_server import failure, last_text, tool_call

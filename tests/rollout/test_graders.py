@@ -89,7 +89,7 @@ async def test_a_reward_from_trl_itself_runs_unchanged(server, write, play):
     ("name", "hang", "crash"),
     [("obey", "9**9**9**9", "os._exit(3)"), ("obey_async", "asyncio.sleep(999)", "sys.exit(3)")],
 )
-async def test_fault_24_failures_leave_samples_unscored(server, connected, graded, caplog, name, hang, crash):
+async def test_failures_leave_samples_unscored(server, connected, graded, caplog, name, hang, crash):
     replies = ["1", "0", "None", "1", "1/0", "2/0", "float('nan')", "'1'", hang, crash, "0.5"]
     server.script = lambda body, sample: replies[sample]
     children = set(psutil.Process().children())
@@ -113,7 +113,7 @@ async def test_a_broken_grader_stops_the_run_with_its_first_cause(connected, gra
                 await collector.group(index)
 
 
-async def test_fault_25_math_in_a_worker(server, write, connected, caplog):
+async def test_math_in_a_worker(server, write, connected, caplog):
     write("math.jsonl", [{"problem": "?", "answer": "4"}])
     replies = [
         "\\boxed{4}",
@@ -128,7 +128,7 @@ async def test_fault_25_math_in_a_worker(server, write, connected, caplog):
         assert [it.reward for it in (await collector.group(0)).trajectories] == [1, 1, 0, 1, 0, 0]
 
 
-async def test_fault_25_math_off_the_main_thread_and_its_errors_are_errors(monkeypatch):
+async def test_math_off_the_main_thread_and_its_errors_are_errors(monkeypatch):
     assert await asyncio.to_thread(answers.math, "\\boxed{4}", 4) == 1
     monkeypatch.setattr("math_verify.grader.sympy_expr_eq", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):

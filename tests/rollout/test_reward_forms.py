@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_rl.run.statistics import evaluation_metrics, rollout_metrics
+from megatron_rl.monitors.statistics import evaluation_metrics, rollout_metrics
 from rollout.config import RewardConfig
 from rollout.summary import summarize
 

@@ -8,8 +8,8 @@ import pytest
 
 from megatron_rl.algorithm.episodes import mini_batches
 from megatron_rl.config.schema import Config, GrpoConfig
-from megatron_rl.run.rollout_worker import _collect
-from megatron_rl.run.statistics import rollout_metrics
+from megatron_rl.launch.rollout_worker import _collect
+from megatron_rl.monitors.statistics import rollout_metrics
 from rollout.collector import Collector
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.trajectory import Group, Trajectory, Turn

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from megatron_rl.cli import main
-from megatron_rl.errors import RunFailed
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
+from rl_base.runtime.errors import RunFailed
 from tests.support.training import exported_weights
 
 CUTS = {

@@ -5,9 +5,9 @@ import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_rl.run import dashboards
-from megatron_rl.run.advice import Advisor
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.monitors import dashboards
+from megatron_rl.monitors.advice import Advisor
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import train_here, write_config
 from tests.support.wandb_files import read_offline_history, read_records
 

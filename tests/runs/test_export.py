@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from megatron_rl.cli import main
-from megatron_rl.errors import Interrupted
-from megatron_rl.run.folder import RunFolder
+from megatron_rl.store.folder import RunFolder
+from rl_base.runtime.errors import Interrupted
 from tests.support.serving import HELLO
 from tests.support.tiny_models import CHAT_TEMPLATE, byte_tokenizer, load_reference
 

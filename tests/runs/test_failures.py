@@ -6,15 +6,15 @@ import signal
 
 import pytest
 
-from inference_server.processes import ChildFailed
-from megatron_rl.errors import RunFailed
-from megatron_rl.run.checkpoints import read_state
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.checkpoints import read_state
+from megatron_rl.store.folder import read_metrics
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.processes import ChildFailed
 from tests.support.training import hold, read_rollouts, start_training, train_here, write_config
 
 
 @pytest.mark.parametrize("role", ["engine", "server", "rollout"])
-def test_fault_3_a_childs_death_ends_the_run_with_its_name_and_signal(babbler, tmp_path, role):
+def test_a_childs_death_ends_the_run_with_its_name_and_signal(babbler, tmp_path, role):
     config = write_config(tmp_path, babbler)
     hold(config, 4)
     with start_training(config) as training:

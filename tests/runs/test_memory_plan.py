@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from inference_server.engine.bucket import BUCKET_BYTES
-from inference_server.model.architecture import Architecture
-from inference_server.processes import ChildFailed
 from megatron_rl.config import load_config
-from megatron_rl.errors import RunFailed
+from megatron_rl.launch.rollouts import Rollouts
 from megatron_rl.memory.plan import OVERHEAD, plan_memory
-from megatron_rl.run.ranks import Ranks
-from megatron_rl.run.rollouts import Rollouts
+from megatron_rl.trainer.ranks import Ranks
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.processes import ChildFailed
 from tests.support.live_tensors import IN_ENGINE, LiveTensors, peak_between
 from tests.support.training import ROOT, assert_same_run, train_here, write_babbler, write_config
 

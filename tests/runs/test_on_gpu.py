@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import start_training, write_config
 
 

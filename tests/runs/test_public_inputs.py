@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from megatron_rl.cli import main
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import ROOT, read_rollouts, start_training
 from tests.support.upstream import write_test_files
 

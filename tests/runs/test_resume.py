@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_rl.cli import main
-from megatron_rl.run.folder import exclusive, read_metrics
+from megatron_rl.store.folder import exclusive, read_metrics
 from tests.support.training import (
     assert_same_run,
     exported_weights,
@@ -47,7 +47,7 @@ def finished(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_fault_30_a_killed_run_resumes_to_the_bit_with_its_kl_reference(babbler, unbroken, tmp_path, lag):
+def test_a_killed_run_resumes_to_the_bit_with_its_kl_reference(babbler, unbroken, tmp_path, lag):
     config = write_config(tmp_path, babbler, rollout={"lag": lag}, **WITH_KL)
     hold(config, 8 + 4 * lag)  # step 3 cannot finish
     with start_training(config) as training:
@@ -77,7 +77,7 @@ def test_restarted_children_redo_their_work_exactly(babbler, unbroken, tmp_path)
     assert_same_run(training.run, unbroken(1))
 
 
-def test_fault_32_a_stopped_partial_run_trains_each_prompt_once(babbler, tmp_path):
+def test_a_stopped_partial_run_trains_each_prompt_once(babbler, tmp_path):
     rollout = {"lag": 2, "partial": True}
     config = write_config(tmp_path, babbler, steps=3, rollout=rollout, checkpoint={"every": 100})
     hold(config, 5)

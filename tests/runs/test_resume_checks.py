@@ -10,8 +10,8 @@ import yaml
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from inference_server import hardware
 from megatron_rl.cli import main
+from rl_base.devices import hardware
 from tests.support.training import assert_same_run, exported_weights
 
 FIRST, SECOND = "a" * 40, "b" * 40

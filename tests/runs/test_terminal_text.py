@@ -5,7 +5,7 @@ import json
 import pytest
 
 from megatron_rl.cli import main
-from megatron_rl.run.display import Display
+from megatron_rl.monitors.display import Display
 from tests.support.training import write_config
 
 TITLE, SPELLED = "\x1b]0;title\x07", r"\x1b]0;title\x07"

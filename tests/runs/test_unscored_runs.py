@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatron_rl.errors import RunFailed
+from rl_base.runtime.errors import RunFailed
 from tests.support.training import train_here, write_config
 
 

@@ -1,7 +1,7 @@
 import pyarrow
 import pyarrow.parquet
 
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.training import read_rollouts, train_here, write_config
 
 COMPUTE_SCORE = """

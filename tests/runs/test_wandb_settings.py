@@ -10,9 +10,9 @@ from wandb.cli.cli import cli
 from wandb.sdk.lib.wbauth import write_netrc_auth
 
 from megatron_rl import Config
-from megatron_rl.run.dashboards import Dashboards
-from megatron_rl.run.display import Display
-from megatron_rl.run.folder import RunFolder
+from megatron_rl.monitors.dashboards import Dashboards
+from megatron_rl.monitors.display import Display
+from megatron_rl.store.folder import RunFolder
 from tests.support.wandb_files import read_offline_history, read_records
 
 KEY = "k" * 40

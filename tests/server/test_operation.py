@@ -21,10 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from inference_server.config import InferenceConfig
-from inference_server.processes import STOP_SIGNAL, Supervisor
 from inference_server.service import check_server_config
 from inference_server.transport.auth import API_KEY_VARIABLE
 from inference_server.transport.protocol import EngineFailed
+from rl_base.runtime.processes import STOP_SIGNAL, Supervisor
 from tests.support.serving import HELLO, MODEL, ScriptedEngine, ServedByScript, call, serve, wait_for
 
 COMMAND = [sys.executable, "-c", "import sys, megatron_rl.cli; sys.exit(megatron_rl.cli.main())"]

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 from inference_server import EngineUnavailable, InferenceClient, InferenceError, InvalidRequest, SamplingParams
 from inference_server.generation import ContextLengthExceeded, Overloaded
-from inference_server.processes import Supervisor
 from inference_server.transport import auth
-from inference_server.transport.codec import VERSION, ProtocolError
 from inference_server.transport.coordinator import Coordinator
 from inference_server.transport.protocol import CODEC, EngineFailed, Failure, Submit, Welcome
+from rl_base.runtime.codec import VERSION, ProtocolError
+from rl_base.runtime.processes import Supervisor
 from tests.support.serving import ScriptedEngine
 
 PARAMS = SamplingParams(max_tokens=4)

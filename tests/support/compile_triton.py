@@ -4,10 +4,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inference_server.kernels import cuda
-from inference_server.kernels.layout import LayerCache, StepBatch
-from megatron_rl.kernels import cuda as trainer_cuda
-from megatron_rl.kernels.reference import AttentionInputs, SoftmaxGradient
+from rl_base.kernels.inference import cuda
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels.training import cuda as trainer_cuda
+from rl_base.kernels.training.reference import AttentionInputs, SoftmaxGradient
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}

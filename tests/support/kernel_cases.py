@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from inference_server.kernels.cpu.library import supported_instruction_sets
-from inference_server.kernels.layout import LayerCache, StepBatch
-from inference_server.kernels.reference import Kernels
+from rl_base.kernels.inference.cpu.library import supported_instruction_sets
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels.inference.reference import Kernels
 from tests.support.device import DEVICE
 
 REFERENCE = Kernels()

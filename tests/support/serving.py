@@ -21,9 +21,9 @@ import zmq
 
 from inference_server import Generation
 from inference_server.config import InferenceConfig
-from inference_server.processes import Supervisor
 from inference_server.service import InferenceService
 from inference_server.transport.protocol import CODEC, Abort, EngineStats, Hello, Output, Submit, Welcome
+from rl_base.runtime.processes import Supervisor
 
 MODEL = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]

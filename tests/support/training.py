@@ -17,7 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from megatron_rl.config import load_config
-from megatron_rl.run.folder import read_metrics
+from megatron_rl.store.folder import read_metrics
 from tests.support.tiny_models import load_reference, write_tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -92,7 +92,7 @@ def assert_same_run(run, other):
 
 def train_here(config_path, *overrides):
     """With this process as the trainer, which saves importing Megatron again."""
-    from megatron_rl.run.launch import train
+    from megatron_rl.launch.run import train
 
     config = load_config(config_path, overrides)
     train(config)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from megatron_rl.backend.world import megatron_world
 from megatron_rl.config import Config
 from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.learner import Learner
+from megatron_rl.trainer.backend.world import megatron_world
+from megatron_rl.trainer.learner import Learner
 from tests.support.device import DEVICE
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from megatron_rl.backend import layers, model
-from megatron_rl.kernels import choose_kernels
-from megatron_rl.kernels.cuda import TritonKernels
-from megatron_rl.kernels.reference import Kernels
-from megatron_rl.packing import TrainedTurn, pack
+from megatron_rl.trainer.backend import layers, model
+from megatron_rl.trainer.packing import TrainedTurn, pack
+from rl_base.kernels.training import choose_kernels
+from rl_base.kernels.training.cuda import TritonKernels
+from rl_base.kernels.training.reference import Kernels
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
 

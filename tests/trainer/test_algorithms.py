@@ -11,8 +11,8 @@ from megatron_rl.algorithm.advantages import group_advantages
 from megatron_rl.algorithm.episodes import mini_batches
 from megatron_rl.algorithm.loss import SampledTokens, token_losses
 from megatron_rl.config.schema import PRESETS, GrpoConfig
-from megatron_rl.errors import RunFailed
-from megatron_rl.run.statistics import rollout_metrics
+from megatron_rl.monitors.statistics import rollout_metrics
+from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
 from tests.support.tiny_models import load_reference
 from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss, sibling_groups
@@ -147,7 +147,7 @@ def test_advantages(algorithm, rewards, expected):
 
 @pytest.mark.parametrize("algorithm", PRESETS)
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.35] * 3, [0.7], [0.1 + 0.2, 0.3], [None, 1], []])
-def test_fault_27_groups_without_spread_get_exactly_zero(algorithm, rewards):
+def test_groups_without_spread_get_exactly_zero(algorithm, rewards):
     assert group_advantages(rewarded(*rewards), GrpoConfig(algorithm=algorithm), 8) == [0.0] * len(rewards)
 
 
@@ -156,7 +156,7 @@ def test_the_overlong_penalty_rises_linearly_to_the_limit():
     assert group_advantages(rewarded(1, 1, 1, 1, lengths=[2, 4, 6, 8]), config, 8) == [0.75, 0.75, -0.25, -1.25]
 
 
-def test_fault_28_masked_replies_leave_the_denominator_but_not_the_logs(make_learner, tiny_model):
+def test_masked_replies_leave_the_denominator_but_not_the_logs(make_learner, tiny_model):
     group = rewarded(1, 0, lengths=[2, 8], finish_reasons=["stop", "length"])
     [[only]] = mini_batches([group], [[1, -1]], GrpoConfig(mask_truncated=True), 8)
     assert only.weight == 1 / 2
@@ -173,7 +173,7 @@ def tokens_at(log_probs, old, engine, reference, advantages):
     return SampledTokens(log_probs, torch.zeros_like(log_probs), *columns, episodes=torch.arange(len(log_probs)))
 
 
-def test_fault_29_the_kl_term_does_not_overflow():
+def test_the_kl_term_does_not_overflow():
     log_probs = torch.tensor([-101.0, -101.0], requires_grad=True)
     tokens = tokens_at(log_probs, [-101.0] * 2, [-300.0] * 2, [-1.0] * 2, [1.0, 0.0])
     loss = (token_losses(tokens, GrpoConfig(kl_beta=0.1))["lm loss"] * torch.tensor([1, 0])).sum()
@@ -199,7 +199,7 @@ def test_megatron_rls_formula_is_reachable():
     ("schedule", "after_warmup"),
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
 )
-def test_fault_33_the_rate_depends_on_the_step_alone(make_learner, tiny_model, budget, schedule, after_warmup):
+def test_the_rate_depends_on_the_step_alone(make_learner, tiny_model, budget, schedule, after_warmup):
     optimizer = {"lr": 1e-6, "warmup_steps": 5, "schedule": schedule}
     learner = make_learner(tiny_model(), steps=9, optimizer=optimizer, trainer={"micro_batch_tokens": budget})
     groups, advantages = sibling_groups(load_reference(tiny_model()))

@@ -20,7 +20,7 @@ def written(tmp_path):
     return write
 
 
-def test_fault_12_a_misspelt_key_is_named_before_any_heavy_import(written):
+def test_a_misspelt_key_is_named_before_any_heavy_import(written):
     path = written(BASE + "rollout:\n  group_size: 4\n  temprature: 0.5\n")
     result = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / "train_rl.py", path], capture_output=True, text=True

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.backend import dispatcher, layers
-from megatron_rl.kernels.cuda import TritonKernels
+from megatron_rl.trainer.backend import dispatcher, layers
+from rl_base.kernels.training.cuda import TritonKernels
 from tests.support.device import DEVICE
 from tests.support.tiny_models import load_reference
 from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss

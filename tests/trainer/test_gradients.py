@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_rl.backend import layers, output_layer
-from megatron_rl.errors import RunFailed
-from megatron_rl.kernels.cuda import TritonKernels
 from megatron_rl.memory import sizes
-from megatron_rl.packing import TrainedTurn, pack
-from megatron_rl.run import export
-from megatron_rl.run.initial_model import describe_model
+from megatron_rl.store import export
+from megatron_rl.store.initial_model import describe_model
+from megatron_rl.trainer.backend import layers, output_layer
+from megatron_rl.trainer.packing import TrainedTurn, pack
+from rl_base.kernels.training.cuda import TritonKernels
+from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
 from tests.support.device import DEVICE
 from tests.support.engines import generate, load_engine
@@ -90,7 +90,7 @@ def test_the_trainer_routes_as_the_engine_did(make_learner, tiny_model, recomput
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_k": 30, "top_p": 0.6}])
-def test_fault_6_the_trainer_uses_the_distribution_sampled_from(make_learner, tiny_model, settings):
+def test_the_trainer_uses_the_distribution_sampled_from(make_learner, tiny_model, settings):
     reference, learner = load_reference(tiny_model()), make_learner(tiny_model())
     truncated = sampled_group(load_engine(tiny_model()), 0.6, return_kept_ids=True, **settings)
     groups, advantages = [truncated, sampled_group(load_engine(tiny_model()), 1.0)], [[1, -1, 0.5, -2]] * 2
@@ -98,7 +98,7 @@ def test_fault_6_the_trainer_uses_the_distribution_sampled_from(make_learner, ti
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
 
 
-def test_fault_8_exactly_the_sampled_tokens_are_trained(make_learner, tiny_model):
+def test_exactly_the_sampled_tokens_are_trained(make_learner, tiny_model):
     reference, learner, eos_and_pad = load_reference(tiny_model()), make_learner(tiny_model()), 257
     prompt = [eos_and_pad, 0, 9, eos_and_pad]
     groups = [group_of(episode(reference, prompt, [5, 6, eos_and_pad]), episode(reference, prompt, [0, 0]))]
@@ -107,7 +107,7 @@ def test_fault_8_exactly_the_sampled_tokens_are_trained(make_learner, tiny_model
 
 
 @pytest.mark.parametrize(("budget", "forwarded"), [(100, 13), (3, 14)])
-def test_fault_9_the_loss_does_not_depend_on_micro_batching(make_learner, tiny_model, budget, forwarded):
+def test_the_loss_does_not_depend_on_micro_batching(make_learner, tiny_model, budget, forwarded):
     reference = load_reference(tiny_model())
     learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": budget})
     groups = [group_of(episode(reference, [1, 2, 3], [4]), episode(reference, [1, 5, 6], list(range(9))))]
@@ -116,7 +116,7 @@ def test_fault_9_the_loss_does_not_depend_on_micro_batching(make_learner, tiny_m
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -1]])))
 
 
-def test_fault_10_packed_sequences_do_not_see_each_other(make_learner, tiny_model):
+def test_packed_sequences_do_not_see_each_other(make_learner, tiny_model):
     model = make_learner(tiny_model()).policy.model
 
     def log_probs(first_prompt):
@@ -130,7 +130,7 @@ def test_fault_10_packed_sequences_do_not_see_each_other(make_learner, tiny_mode
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
-def test_fault_11_a_step_survives_export_tied_or_not(make_learner, tiny_model, tmp_path, monkeypatch, architecture):
+def test_a_step_survives_export_tied_or_not(make_learner, tiny_model, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(export, "_SHARD_BYTES", 100_000 if architecture == "qwen2" else 2**31)
     folder, target = tiny_model(architecture), tmp_path / "hf"
     original, learner = load_reference(folder), make_learner(folder, optimizer={"lr": 1e-2})

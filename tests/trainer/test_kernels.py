@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
-from inference_server.kernels.cpu.library import load_library
-from megatron_rl.kernels import cpu, cuda
-from megatron_rl.kernels.reference import AttentionInputs, Kernels, SoftmaxGradient
-from megatron_rl.kernels.tree_attention import tree_attention
-from megatron_rl.packing import TrainedTurn, pack
+from megatron_rl.trainer.packing import TrainedTurn, pack
+from rl_base.kernels.inference.cpu.library import load_library
+from rl_base.kernels.training import cpu, cuda
+from rl_base.kernels.training.reference import AttentionInputs, Kernels, SoftmaxGradient
+from rl_base.kernels.training.tree_attention import tree_attention
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
 from tests.support.kernel_cases import BUILDS, assert_close

@@ -6,13 +6,13 @@ import yaml
 
 from inference_server.engine.blocks import BlockPool
 from inference_server.engine.scheduler import Scheduler
-from inference_server.memory import GIB
-from inference_server.model.architecture import Architecture
 from megatron_rl.cli import main
 from megatron_rl.config import load_config
 from megatron_rl.memory.advice import fewest_gpus
 from megatron_rl.memory.plan import PHASES, plan_memory
 from megatron_rl.memory.summary import disk, host_memory, shortfall
+from rl_base.devices.memory import GIB
+from rl_base.models.architecture import Architecture
 from tests.support.scheduling import simulate_step
 from tests.support.training import ROOT
 

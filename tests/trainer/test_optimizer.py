@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from megatron_rl.backend.checkpointing import boxes
 from megatron_rl.memory.sizes import OPTIMIZER_CHUNK
+from megatron_rl.trainer.backend.checkpointing import boxes
 from tests.support.device import DEVICE
 from tests.support.tiny_models import load_reference
 from tests.support.training import ROOT
@@ -53,9 +53,9 @@ def test_boxes_cover_a_run_of_elements_in_order(seed):
 
 UPDATE = """
 import sys, torch, pathlib
-from megatron_rl.backend.world import megatron_world
+from megatron_rl.trainer.backend.world import megatron_world
 from megatron_rl.config import Config
-from megatron_rl.learner import Learner
+from megatron_rl.trainer.learner import Learner
 from rollout.trajectory import Group, Trajectory, Turn
 config, cpu = Config(model=sys.argv[1], environments=[{"type": "arithmetic"}]), torch.device("cpu")
 group = Group(0, "env", "0", [Trajectory([Turn([1, 2], [3], [-5.0], "stop", 1.0, [(0, 0)])], [], 1.0)])

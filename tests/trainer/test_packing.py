@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl import micro_batches
-from megatron_rl.packing import TrainedTurn, pack
+from megatron_rl.trainer import micro_batches
+from megatron_rl.trainer.packing import TrainedTurn, pack
 from rollout.trajectory import Turn
 
 # Few symbols, so that sequences often share a start, contain each other or are equal.

@@ -14,7 +14,7 @@ import yaml
 
 from megatron_rl.cli import main
 from megatron_rl.config import load_config
-from megatron_rl.run.initial_model import initial_model
+from megatron_rl.store.initial_model import initial_model
 from tests.support.upstream import CASE, write_test_files
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_rl.config.upstream.reading import Flags
 from megatron_rl.config.yaml_text import read_yaml
+from rl_base.runtime.errors import InputError
 
 _REWARDS = "rollout.builtin.megatron_rewards"
 _COUNTDOWN_PROMPT = (
@@ -23,14 +24,14 @@ def find_list(flags: Flags) -> Path:
 def translate_agents(path: Path, flags: Flags, held_out: int | None) -> list[dict[str, Any]]:
     entries, lines = read_yaml(path)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise ValueError(f"{path} must hold a list of agents, each with agent_type, agent_args and weight")
+        raise InputError(f"{path} must hold a list of agents, each with agent_type, agent_args and weight")
     environments: list[dict[str, Any]] = []
     names: set[str] = set()
     for index, entry in enumerate(entries):
         try:
             environments.append(_environment(dict(entry), flags, held_out))
         except ValueError as error:
-            raise ValueError(f"{path}, line {lines[index,]}: {error}") from None
+            raise InputError(f"{path}, line {lines[index,]}: {error}") from None
         if environments[-1]["name"] in names:
             environments[-1]["name"] += f"_{index + 1}"
         names.add(environments[-1]["name"])
@@ -40,7 +41,7 @@ def translate_agents(path: Path, flags: Flags, held_out: int | None) -> list[dic
 def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> dict[str, Any]:
     kind = str(entry.pop("agent_type", None)).rpartition(".")[2]
     if not isinstance(given := entry.pop("agent_args", None) or {}, dict):
-        raise ValueError("agent_args: expected keys and values")
+        raise InputError("agent_args: expected keys and values")
     arguments = {name: flags.expand(value, f"agent_args.{name}") for name, value in given.items()}
     weight, only_evaluated = entry.pop("weight", 1.0), entry.pop("evaluation_only", False)
     usual_split = "test" if only_evaluated else "train"
@@ -49,15 +50,15 @@ def _environment(entry: dict[str, Any], flags: Flags, held_out: int | None) -> d
     elif kind == "GSM8KAgent":
         environment, hub_name = _gsm8k(arguments), "openai/gsm8k:main"
     else:
-        raise ValueError(
+        raise InputError(
             f"agent_type {kind} is not translated; CountdownAgent and GSM8KAgent are. Give others as an override, "
             "such as environments=[{type: math, train: FILE}]"
         )
     hub_name, split = arguments.pop("hf_dataset_name", hub_name), arguments.pop("split", usual_split)
     if (file := arguments.pop("dataset_file", None)) and split != usual_split:
-        raise ValueError(f"split {split} cannot be picked from a dataset_file: name that split's own file")
+        raise InputError(f"split {split} cannot be picked from a dataset_file: name that split's own file")
     if unknown := [*map(str, entry), *(f"agent_args.{name}" for name in arguments)]:
-        raise ValueError(f"{', '.join(unknown)} of {kind} is unknown here, and might change the result")
+        raise InputError(f"{', '.join(unknown)} of {kind} is unknown here, and might change the result")
     source = flags.path(str(file)) if file else f"hf:{hub_name}@{split}"
     if flags["langrl-inference-server-type"] == "inplace_megatron":  # the server that applies no template
         environment["chat"] = False
@@ -72,7 +73,7 @@ def _countdown() -> dict[str, Any]:
 
 def _gsm8k(arguments: dict[str, Any]) -> dict[str, Any]:
     if (form := str(arguments.pop("answer_format", "boxed"))) not in _ANSWER_FORMS:
-        raise ValueError(f"answer_format {form} is none of {', '.join(_ANSWER_FORMS)}")
+        raise InputError(f"answer_format {form} is none of {', '.join(_ANSWER_FORMS)}")
     weights = {
         "correct": 1.0,
         "correct_with_trailing_text": arguments.pop("partial_end_reward", 0.0),

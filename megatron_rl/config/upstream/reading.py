@@ -11,6 +11,7 @@ from typing import Any
 
 from megatron_rl.config.upstream.flags import ALIASES, FLAGS
 from megatron_rl.config.yaml_text import MAX_CHARACTERS, Location, parse_yaml
+from rl_base.runtime.errors import InputError
 
 MOST_PROBLEMS = 50  # that one error lists
 MAX_VALUE_CHARACTERS = 2**17  # Linux starts no process with a longer variable
@@ -56,7 +57,7 @@ class Flags:
 
         def check_size() -> None:
             if size > MAX_VALUE_CHARACTERS:
-                raise ValueError(f"{source}: the value is over {MAX_VALUE_CHARACTERS} characters, with its variables")
+                raise InputError(f"{source}: the value is over {MAX_VALUE_CHARACTERS} characters, with its variables")
 
         def substitute(match: re.Match[str]) -> str:
             nonlocal size
@@ -77,7 +78,7 @@ class Flags:
             name, value = name.removeprefix("no-"), str(value).lower() == "false"
         if name not in FLAGS:
             close = "".join(f"; did you mean --{it}?" for it in difflib.get_close_matches(name, [*FLAGS, "check"], 1))
-            raise ValueError(f"{source}: this flag is unknown here, and might change the result{close}")
+            raise InputError(f"{source}: this flag is unknown here, and might change the result{close}")
         self.given.pop(name, None)
         self.sources[name], rule = source, FLAGS[name]
         value = self.expand(value, source)
@@ -116,22 +117,22 @@ def is_upstream_form(settings: dict[str, Any]) -> bool:
 def read_flags(
     path: Path | None, document: dict[str, Any], lines: dict[Location, int], later: Sequence[tuple[str, Any]]
 ) -> Flags:
-    """`later` are the command line's, which replace the file's. Raises ValueError with every flag that is refused."""
+    """`later` are the command line's, which replace the file's. Raises InputError with every flag that is refused."""
     flags = Flags(path.resolve().parent if path else Path.cwd())
     for key, value in document.items():
         place = f"{path}, line {lines.get((key,))}: {key}"
         if key in _HARNESS_KEYS or (key, value) == ("MODE", "rl"):
             flags.harness_keys.append(key)
         elif key not in ("ENV_VARS", "MODEL_ARGS"):
-            raise ValueError(f"{place}: only ENV_VARS, MODEL_ARGS and MODE: rl are run; give our keys as overrides")
+            raise InputError(f"{place}: only ENV_VARS, MODEL_ARGS and MODE: rl are run; give our keys as overrides")
         elif not isinstance(value or {}, dict):
-            raise ValueError(f"{place}: expected keys and values")
+            raise InputError(f"{place}: expected keys and values")
     total = 0
     for name, value in (document.get("ENV_VARS") or {}).items():
         place = f"{path}, line {lines.get(('ENV_VARS', str(name)))}: {name}"
         flags.variables[str(name)] = "" if value is None else str(flags.expand(value, place))
         if (total := total + len(flags.variables[str(name)])) > MAX_CHARACTERS:
-            raise ValueError(f"{place}: ENV_VARS come to over {MAX_CHARACTERS} characters")
+            raise InputError(f"{place}: ENV_VARS come to over {MAX_CHARACTERS} characters")
 
     arguments = (document.get("MODEL_ARGS") or {}).items()
     placed = {str(flag): (value, f"{path}, line {lines.get(('MODEL_ARGS', flag))}") for flag, value in arguments}
@@ -145,7 +146,7 @@ def read_flags(
             problems[-1] = "and more"
             break
     if problems:
-        raise ValueError("\n".join(problems))
+        raise InputError("\n".join(problems))
     return flags
 
 
@@ -169,7 +170,7 @@ def split_command_line(words: Sequence[str], own: Sequence[str]) -> tuple[list[s
             del waiting[: len(values)]
         elif rule and rule.kind is not bool:
             if not waiting or waiting[0].startswith("--"):
-                raise ValueError(f"command line: {flag} needs a value")
+                raise InputError(f"command line: {flag} needs a value")
             flags.append((flag, None if (text := waiting.pop(0)) == "null" else text))
         else:
             spelt_out = bool(waiting) and waiting[0].lower() in ("true", "false")

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from inference_server.model.architecture import Architecture
 from megatron_rl.config.upstream.flags import FLAGS
 from megatron_rl.config.upstream.reading import Flags
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.errors import InputError
 
 # Where a flag is not stored under its own name, or not by every release.
 _STORED_AS = {
@@ -49,7 +50,7 @@ def refuse_other_models(stored: dict[str, Any], checkpoint: Path) -> None:
             except ValueError as problem:
                 problems.append(str(problem))
     if problems:
-        raise ValueError("\n".join(problems))
+        raise InputError("\n".join(problems))
 
 
 def differences(stored: dict[str, Any], shape: Architecture) -> list[str]:

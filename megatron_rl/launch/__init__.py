@@ -1,0 +1,1 @@
+"""Checks a run, starts its processes and ends them."""

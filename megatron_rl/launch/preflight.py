@@ -1,0 +1,75 @@
+"""What can be checked without loading a weight."""
+
+import os
+import sys
+from pathlib import Path
+
+from inference_server.service import check_server_config
+from megatron_rl.config import Config
+from megatron_rl.config.hosts import host_count
+from megatron_rl.launch.size_limits import check_sizes, size_warnings
+from megatron_rl.store.initial_model import model_shape
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import load_object, require_extra
+
+
+def check_config(config: Config, missing: list[Path]) -> Architecture | None:
+    """All of `--check`, but for what needs a `missing` file. A run has its rollout worker load the tasks instead."""
+    from rollout.collector import Collector
+
+    if not any(Path(file) in missing for it in config.environments for file in (it.train, it.eval) if file):
+        Collector(config.environments, config.rollout, config.eval, config.seed)
+    unknown = Path(config.model) in missing and "vocab_size" not in (config.architecture or {})
+    shape = None if unknown else check_model(config)
+    warnings = size_warnings(config, shape) if shape else []
+    if config.load and config.load not in missing:
+        from megatron_rl.config.upstream.stored import differences
+        from megatron_rl.trainer.backend.torch_dist import checked_arguments
+
+        stored = checked_arguments(config.load)
+        warnings += differences(stored, shape) if shape else []
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return shape
+
+
+def check_model(config: Config) -> Architecture:
+    check_server_config(config.inference)
+    shape = model_shape(config)
+    check_sizes(config, shape)
+    if (config.inference.max_context or 0) > shape.max_context:
+        raise InputError(f"inference.max_context is above the model's {shape.max_context}")
+    _check_layout(config, shape)
+    for reference in (config.grpo.custom_advantage, config.grpo.custom_loss):
+        if reference and not callable(load_object(reference)):
+            raise InputError(f"{reference} is not a function")
+    if config.tensorboard:
+        require_extra("tensorboard", "tensorboard", "`tensorboard`")
+    return shape
+
+
+def _check_layout(config: Config, shape: Architecture) -> None:
+    parallel = config.parallel
+    world = int(os.environ.get("WORLD_SIZE", parallel.world_size))
+    if parallel.tensor not in shape.tensor_sizes or parallel.pipeline > shape.layers or parallel.world_size != world:
+        layouts = [
+            f"{tensor} x {pipeline} x {world // (tensor * pipeline)}"
+            for tensor in shape.tensor_sizes
+            for pipeline in range(1, shape.layers + 1)
+            if world % (tensor * pipeline) == 0
+        ]
+        raise InputError(
+            f"parallel: tensor x pipeline x data = {parallel.tensor} x {parallel.pipeline} x {parallel.data} does not "
+            f"fit {world} ranks and a model with {shape.kv_heads} key-value heads and {shape.layers} layers; "
+            f"these do: {', '.join(layouts) or 'none'}"
+        )
+    expert_sizes = [ranks for ranks in range(1, shape.experts + 1) if shape.experts % ranks == 0] or [1]
+    for key, size, fitting in (
+        ("parallel.expert", parallel.expert, expert_sizes),
+        ("inference.tensor", config.inference.tensor, shape.tensor_sizes),
+    ):
+        if size not in fitting:
+            raise InputError(f"{key}: {size} does not fit this model; these do: {', '.join(map(str, fitting))}")
+    if config.faults.restarts and host_count(config) > 1:
+        raise InputError("faults.restarts works on one host; on several, use torchrun --max-restarts, which resumes")

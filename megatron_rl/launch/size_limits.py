@@ -1,0 +1,59 @@
+"""Sizes that each pass on their own, but that a run could not reach or would not use."""
+
+from inference_server.transport.protocol import MAX_SAMPLES
+from megatron_rl.config import Config
+from rl_base.models.architecture import Architecture
+from rl_base.runtime.errors import InputError
+
+MAX_EPISODES = 2**20  # in a step or an evaluation; the training server queues no more requests
+MAX_TOKENS = 2**31 - 1
+MAX_RANKS = 2**16
+MAX_LAYERS = 1024
+MAX_HEADS = 4096
+MAX_CONTEXT = 2**24  # beyond it, float32 cannot tell positions apart
+
+
+def check_sizes(config: Config, shape: Architecture) -> None:
+    rollout, evaluation, inference = config.rollout, config.eval, config.inference
+    limits = [
+        ("the number of layers", shape.layers, MAX_LAYERS),
+        ("the number of attention heads", shape.heads, MAX_HEADS),
+        ("the model's max_position_embeddings", shape.max_context, MAX_CONTEXT),
+        ("parallel: tensor x pipeline x data", config.parallel.world_size, MAX_RANKS),
+        ("rollout.max_tokens", rollout.max_tokens, MAX_TOKENS),
+        ("eval.max_tokens", evaluation.max_tokens or 0, MAX_TOKENS),
+        ("rollout.prompts_per_step x group_size", rollout.prompts_per_step * rollout.group_size, MAX_EPISODES),
+        ("eval.samples", evaluation.samples, MAX_EPISODES),
+        ("inference.num_blocks x block_size", (inference.num_blocks or 0) * inference.block_size, MAX_TOKENS),
+    ]
+    for environment in config.environments:
+        generated = not environment.train and not environment.eval
+        if generated:
+            limits.append(("eval.prompts", evaluation.prompts or 0, MAX_EPISODES))
+        if environment.graders and not config.replay:  # a single-turn group is one request
+            if environment.weight:
+                limits.append(("rollout.group_size", rollout.group_size, MAX_SAMPLES))
+            if generated or environment.eval or environment.holdout:
+                limits.append(("eval.samples", evaluation.samples, MAX_SAMPLES))
+    if over := dict.fromkeys(
+        f"{name} is {size:,}; the limit is {most:,}" for name, size, most in limits if size > most
+    ):
+        raise InputError("\n".join(over))
+
+
+def size_warnings(config: Config, shape: Architecture) -> list[str]:
+    inference = config.inference
+    context, holder = shape.max_context, "the model's context"
+    if inference.max_context:
+        context, holder = inference.max_context, "inference.max_context"
+    if inference.num_blocks and inference.num_blocks * inference.block_size < context:
+        context, holder = inference.num_blocks * inference.block_size, "inference.num_blocks x block_size"
+    asked = {"rollout.max_tokens": config.rollout.max_tokens, "eval.max_tokens": config.eval.max_tokens or 0}
+    warnings = [
+        f"{key} is {tokens:,}, but {holder} ends a prompt and its reply at {context:,} tokens"
+        for key, tokens in asked.items()
+        if tokens > context
+    ]
+    if config.rollout.lag > config.steps > 0:
+        warnings.append(f"rollout.lag is {config.rollout.lag:,}, which is more than the run's {config.steps:,} steps")
+    return warnings

@@ -1,0 +1,1 @@
+"""What shows a run: the console, W&B, TensorBoard and the report."""

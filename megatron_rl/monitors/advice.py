@@ -1,0 +1,54 @@
+"""Notices when a run is going wrong, and says once which setting to change."""
+
+import collections
+import statistics
+from collections.abc import Iterator
+
+from megatron_rl.monitors.statistics import Metrics
+
+_WINDOW = 3  # steps, so that one odd batch raises no alarm
+_MISMATCH = "mean_inf_train_prob_abs_diff"
+_WATCHED = ("truncated_ratio", "nonzero_groups_ratio", "rl/entropy_term", _MISMATCH)
+
+
+class Advisor:
+    def __init__(self) -> None:
+        self._recent = {name: collections.deque[float](maxlen=_WINDOW) for name in _WATCHED}
+        self._at_first: dict[str, float] = {}
+        self._said: set[str] = set()
+
+    def warnings(self, metrics: Metrics) -> Iterator[str]:
+        if metrics.get("skipped_updates"):
+            yield f"step {metrics['step']}: the gradient was not finite, so the update was skipped"
+        for name, recent in self._recent.items():
+            if (value := metrics.get(name)) is not None:
+                recent.append(value)
+                first = self._at_first.setdefault(name, value)
+                judged = len(recent) == _WINDOW and name not in self._said
+                if judged and (advice := _advice(name, statistics.fmean(recent), first)):
+                    self._said.add(name)
+                    yield f"step {metrics['step']}: {advice}"
+
+
+def _advice(name: str, now: float, first: float) -> str | None:
+    if name == "truncated_ratio" and now > 0.5:
+        return (
+            f"{now:.0%} of episodes are cut off. Unless they are meant to get shorter, raise rollout.max_tokens, or "
+            "max_episode_tokens or inference.max_context where those end them."
+        )
+    if name == "nonzero_groups_ratio" and now == 0:
+        return (
+            f"no group had an advantage for {_WINDOW} steps: the tasks are too hard or too easy. Raise "
+            "rollout.group_size or rollout.temperature, or set grpo.refills."
+        )
+    if name == "rl/entropy_term" and now < 0.1 * first:
+        return (
+            f"entropy has collapsed from {first:.3g} to {now:.3g}. Lower optimizer.lr, or raise grpo.clip_high or "
+            "grpo.entropy_weight."
+        )
+    if name == _MISMATCH and now > max(3 * first, 0.02):
+        return (
+            f"the trainer's and the engine's probabilities now differ by {now:.3g}, up from {first:.3g}. Lower "
+            "rollout.lag or optimizer.lr, or set precision: fp32."
+        )
+    return None

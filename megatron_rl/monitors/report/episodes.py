@@ -1,0 +1,102 @@
+"""Chooses the rollouts that a report shows, and spells out their tokens."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from megatron_rl.store.records import DamagedFile, read_records
+from megatron_rl.store.transcripts import check_rollouts
+from rl_base.models.files import find_files
+from rollout.shortening import both_ends
+
+_MOST_STEPS, _MOST_EVALUATIONS, _MOST_EPISODES = 40, 6, 32
+_TOKEN_BUDGET = 400_000
+_MOST_CHARACTERS = 8000
+_Item = TypeVar("_Item")
+
+
+def evenly(items: Sequence[_Item], most: int) -> list[_Item]:
+    """With the first and the last."""
+    return list(items) if len(items) <= most else [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
+
+
+def sample_rollouts(run: Path, config: dict[str, Any]) -> dict[str, Any]:
+    training, evaluation = (sorted((run / name).glob("step_*.jsonl")) for name in ("rollouts", "eval"))
+    files = evenly(training, _MOST_STEPS) + evenly(evaluation, _MOST_EVALUATIONS)
+    tokenizer = _find_tokenizer(run, config)
+    check_rollouts(run, {_step(path) for path in evenly(training, _MOST_STEPS)})
+    groups: list[dict[str, Any]] = []
+    sampled = len(files) < len(training) + len(evaluation)
+    for path in files:
+        try:
+            shown, whole = _sample_file(path, _TOKEN_BUDGET // len(files), tokenizer)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DamagedFile(f"{path} holds a line that is not a trajectory: {error!r}") from error
+        groups, sampled = groups + shown, sampled or not whole
+    return {"groups": groups, "sampled": sampled, "has_tokens": tokenizer is not None}
+
+
+def _sample_file(path: Path, budget: int, tokenizer: Tokenizer | None) -> tuple[list[dict[str, Any]], bool]:
+    """The first groups, and whether they are all that it holds."""
+    groups: list[dict[str, Any]] = []
+    whole = True
+    for _, members in itertools.groupby(read_records(path), key=lambda line: line[1]["group"]):
+        if budget <= 0:
+            return groups, False
+        records = [record for _, record in members]
+        whole &= len(records) <= _MOST_EPISODES
+        episodes = [_episode(record, tokenizer) for record in records[:_MOST_EPISODES]]
+        budget -= sum(len(json.dumps(episode)) for episode in episodes) // 12  # about one token's bytes
+        task = {name: records[0].get(name) for name in ("env", "task_id", "task")}
+        groups.append(task | {"step": _step(path), "held_out": path.parent.name == "eval", "episodes": episodes})
+    return groups, whole
+
+
+def _step(path: Path) -> int:
+    return int(path.stem.removeprefix("step_"))
+
+
+def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    messages = [_message(message) for message in record["messages"]]
+    turns = [_spell(turn, tokenizer) for turn in record["turns"]] if tokenizer else []
+    # From the end, since a prompt may hold replies that nobody sampled. An agent may drop turns from its history.
+    for message in reversed([message for message in messages if message["role"] == "assistant"]):
+        texts = ["".join(turn["tokens"]) for turn in turns]
+        if fitting := [index for index, text in enumerate(texts) if message["text"].strip()[:200] in text]:
+            message |= turns.pop(fitting[-1])
+    messages += [{"role": "assistant, in another branch", "text": "", "calls": [], **turn} for turn in turns]
+    scores = {name: record.get(name) for name in ("reward", "advantage", "reward_parts", "end_reason", "error")}
+    length = sum(len(turn["generation_token_ids"]) for turn in record["turns"])
+    return scores | {"length": length, "messages": messages}
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    text = both_ends(text, _MOST_CHARACTERS, "\n")
+    functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
+    calls = [f"{function.get('name')}({function.get('arguments')})" for function in functions]
+    return {"role": str(message.get("role")), "text": text, "calls": calls}
+
+
+def _spell(turn: dict[str, Any], tokenizer: Tokenizer) -> dict[str, list[Any]]:
+    """A token that holds part of a character has no text; the one that completes it has the whole."""
+    stream = DecodeStream(skip_special_tokens=False)
+    tokens = [stream.step(tokenizer, token) or "" for token in turn["generation_token_ids"]]
+    return {"tokens": tokens, "log_probs": [round(value, 2) for value in turn["generation_log_probs"]]}
+
+
+def _find_tokenizer(run: Path, config: dict[str, Any]) -> Tokenizer | None:
+    other = config.get("inference", {}).get("tokenizer")
+    exported = (str((run / "hf").absolute()), None)
+    for name, revision in [(other, None)] if other else [exported, (config["model"], config.get("revision"))]:
+        try:
+            return Tokenizer.from_file(str(find_files(name, revision=revision) / "tokenizer.json"))
+        except Exception:  # the library raises nothing narrower; the page says that tokens are not shaded
+            continue
+    return None

@@ -1,0 +1,129 @@
+"""Checkpoints: Megatron's files, and beside them all else that a resume needs.
+
+A checkpoint is written under a draft name and renamed when whole, and older ones go only after that.
+"""
+
+import datetime
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from megatron_rl.config import Config
+from megatron_rl.launch.rollout_worker import Batch
+from rl_base.devices.names import Precision
+from rl_base.runtime.errors import InputError, RunFailed
+
+FORMAT = 2  # format 1 has no `checksums` or `chat_template`, and its holdouts are by row
+_STATE, _MANIFEST = "state.json", "manifest.json"
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Tasks and seeds follow from the step, so the step is also the data cursor."""
+
+    step: int
+    run_id: str
+    template_date: datetime.date
+    config: dict[str, Any]
+    precision: Precision  # what `auto` came to
+    fingerprints: dict[str, str]
+    owed: list[Batch]  # later steps' groups, which earlier weights generated
+    checksums: dict[str, int] = field(default_factory=dict)  # of the model's files and the trainer's plug-ins
+    chat_template: str | None = None  # the text of `inference.chat_template`
+
+
+class Checkpoints:
+    def __init__(self, config: Config) -> None:
+        self._folder, self._config = config.output_dir.expanduser().absolute() / "checkpoints", config
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step_{step:06d}"
+
+    def newest_state(self, verify: bool = True) -> RunState | None:
+        """Raises InputError where the newest checkpoint is damaged."""
+        found = list_checkpoints(self._folder)
+        return read_state(found[-1], verify) if found else None
+
+    def save(self, state: RunState, save_tensors: Callable[[Path], None]) -> None:
+        draft, final = self._folder / "draft", self.path(state.step)
+        if final.exists():
+            return
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            save_tensors(draft)
+            (draft / _STATE).write_bytes(TypeAdapter(RunState).dump_json(state))
+            checksums = {path.name: checksum(path) for path in sorted(draft.iterdir())}
+            (draft / _MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}))
+            for path in [*draft.iterdir(), draft]:
+                flush(path)
+            draft.rename(final)
+            flush(self._folder)
+        except OSError as error:
+            cause = _refusal_to_grow(draft) or error
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunFailed(f"{final} could not be written, and earlier checkpoints are intact: {cause}") from error
+        for old in list_checkpoints(self._folder)[: -self._config.checkpoint.keep]:
+            shutil.rmtree(old.rename(draft))  # renamed first, so that a crash leaves no half of one
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """`path` itself, or the newest checkpoint of the run in it."""
+    if (path / _MANIFEST).exists() and (path / _STATE).exists():
+        return path
+    return next(reversed(list_checkpoints(path / "checkpoints") or list_checkpoints(path)), None)
+
+
+def read_state(checkpoint: Path, verify: bool = True) -> RunState:
+    try:
+        manifest = json.loads((checkpoint / _MANIFEST).read_text())
+        if manifest["format"] <= FORMAT:
+            for name, crc in manifest["crc32"].items() if verify else ():
+                if checksum(checkpoint / name) != crc:
+                    raise InputError(f"{name} is not as it was written")
+            return TypeAdapter(RunState).validate_json((checkpoint / _STATE).read_bytes())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        earlier = [path.name for path in list_checkpoints(checkpoint.parent) if path.name < checkpoint.name]
+        advice = f"; move it away to resume from {earlier[-1]}" if earlier else ""
+        raise InputError(f"the checkpoint {checkpoint} is damaged ({error}){advice}") from error
+    raise InputError(f"{checkpoint} has format {manifest['format']}, which needs a newer megatron-rl")
+
+
+def checksum(*paths: Path) -> int:
+    crc = 0
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _refusal_to_grow(folder: Path) -> str | None:
+    """Megatron's writer reports a full disk as an "unexpected pos", so this asks the system again."""
+    try:
+        if files := list(folder.glob("*")):
+            with max(files, key=os.path.getsize).open("ab") as file:
+                file.write(os.urandom(2**20))
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

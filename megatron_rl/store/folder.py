@@ -1,0 +1,122 @@
+"""A run's folder. Each step is in it once, however often the run is stopped and resumed."""
+
+import datetime
+import fcntl
+import json
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config import Config, dump_config
+from megatron_rl.monitors.display import Display
+from megatron_rl.monitors.statistics import Metrics
+from megatron_rl.store.checkpoints import Checkpoints, RunState, flush
+from megatron_rl.store.records import DamagedFile, describe_gap, read_metrics, write_whole, writing
+from megatron_rl.store.resuming import check_settings, pinned
+from megatron_rl.store.transcripts import evaluation_path, format_groups, read_groups, rollouts_path
+from rl_base.runtime.errors import InputError
+from rollout.trajectory import Group
+
+FORMAT = 1
+_SIGNS_OF_A_RUN = ("metrics.jsonl", "run.json")
+
+
+class RunFolder:
+    def __init__(self, config: Config, display: Display) -> None:
+        """Reads what an earlier run left, and raises InputError where this one cannot follow it. Changes nothing."""
+        self.path, self.display = config.output_dir.expanduser().absolute(), display
+        self.checkpoints = Checkpoints(config)
+        self.resumed = self.checkpoints.newest_state()
+        self.config = pinned(config, self.resumed)
+        if self.resumed:
+            check_settings(self.config, self.resumed, self.checkpoints.path(self.resumed.step))
+            if gap := describe_gap(self.path, self.resumed.step):
+                display.warn(gap)
+        elif (self.path / "hf").exists():
+            raise InputError(f"{self.path} holds a finished run with no checkpoint: choose another output_dir")
+        elif (self.path / "config.yaml").exists() and not any((self.path / name).exists() for name in _SIGNS_OF_A_RUN):
+            raise InputError(f"{self.path} has a config.yaml that a run would overwrite: choose another output_dir")
+        self.start_step = self.resumed.step if self.resumed else 0
+        self.run_id = self.resumed.run_id if self.resumed else secrets.token_hex(6)
+        today = self.resumed.template_date if self.resumed else datetime.date.today()
+        self.template_date = config.inference.template_date or today
+        self.last_metrics: Metrics = {}
+        self.phase = "idle"
+
+    def rewind(self) -> None:
+        """Drops the records of steps that no checkpoint holds, since they are about to be redone."""
+        for name in ("rollouts", "eval"):
+            for path in (self.path / name).glob("step_*.jsonl"):
+                if not self.resumed or int(path.stem.removeprefix("step_")) > self.start_step:
+                    path.unlink()
+        kept = [row for row in read_metrics(self.path) if row["step"] <= self.start_step] if self.resumed else []
+        self.last_metrics = next((row for row in kept if row["step"] == self.start_step), {})
+        self._replace_metrics(kept)
+        write_whole(self.path / "config.yaml", dump_config(self.config))
+
+    def announce(self, addresses: dict[str, Any]) -> None:
+        write_whole(
+            self.path / "run.json", json.dumps({"format": FORMAT, "id": self.run_id, **addresses}, indent=2) + "\n"
+        )
+
+    def show_phase(self, phase: str) -> None:
+        self.phase = phase
+        with writing(path := self.path / "phase"):
+            path.write_text(phase)
+        self.display.show_phase(phase)
+
+    def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
+        write_whole(rollouts_path(self.path, step), format_groups(groups, advantages))
+
+    def write_evaluation(self, step: int, groups: list[Group]) -> None:
+        if groups:
+            write_whole(evaluation_path(self.path, step), format_groups(groups))
+
+    def show_outcome(self) -> None:
+        paths = [evaluation_path(self.path, step) for step in (0, self.config.steps)]
+        try:
+            before, after = (read_groups(path) if path.exists() else [] for path in paths)
+        except DamagedFile as error:
+            self.display.warn(str(error))
+            before, after = [], []
+        first = next((row for row in read_metrics(self.path) if row["step"] == 0), {})
+        self.display.show_outcome(first, self.last_metrics, before, after)
+        self.display.say(f"\nDone. The model is in {self.config.output_dir / 'hf'}")
+
+    def save(self, state: RunState, save_tensors: Callable[[Path], None]) -> None:
+        with writing(metrics := self.path / "metrics.jsonl"):
+            if metrics.exists():
+                flush(metrics)  # or a power cut could leave them behind the checkpoint
+        self.checkpoints.save(state, save_tensors)
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Replaces the last line where that is of the same step."""
+        row = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+        if self.last_metrics.get("step") == row["step"]:
+            self._replace_metrics([*read_metrics(self.path)[:-1], row])
+        else:
+            with writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(row) + "\n")
+        self.last_metrics = row
+
+    def _replace_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_whole(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other runs out. The system drops the lock when this process ends."""
+    try:
+        folder.expanduser().mkdir(parents=True, exist_ok=True)
+        lock = (folder.expanduser() / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"output_dir: {folder} cannot be written: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"output_dir: another run is using {folder}") from None
+        yield

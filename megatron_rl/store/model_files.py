@@ -1,0 +1,90 @@
+"""The files beside a model's weights: its config, its tokenizer, its chat templates and the ids that end a reply."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from inference_server.config import InferenceConfig
+from rl_base.models.files import find_files
+
+Files = dict[str, bytes]  # by their path within the model's folder
+
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
+_TOKENIZER = ("*token*", "*.model", "tekken.json", "vocab.*", "merges.txt", *_TEMPLATES)
+
+
+def copied_files(source: Path, description: dict[str, Any]) -> Files:
+    """Those of `source`, with `description` as config.json."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    # Servers choose their implementation by this name.
+    classes = description.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[description["model_type"]]]
+    config = description | {"architectures": classes}
+    return _read(source, "generation_config.json", *_TOKENIZER) | {"config.json": to_json(config)}
+
+
+def files_as_trained(model_folder: Path, inference: InferenceConfig) -> Files:
+    """With these, transformers prompts and stops as the server does under these settings."""
+    from inference_server.chat.format import ChatFormat
+    from inference_server.chat.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(model_folder, inference.tokenizer, inference.trust_remote_code)
+    files = copied_files(model_folder, json.loads((model_folder / "config.json").read_bytes()))
+    if other := _other_tokenizer(inference.tokenizer, tokenizer):
+        files = _without(files, *_TOKENIZER) | other
+    if inference.chat_template:
+        files = _without(files, *_TEMPLATES)
+        files["chat_template.jinja"] = inference.chat_template.read_text(encoding="utf-8-sig").encode()
+        if "chat_template" in (settings := json.loads(files.get("tokenizer_config.json", "{}"))):
+            del settings["chat_template"]
+            files["tokenizer_config.json"] = to_json(settings)
+
+    end_ids = sorted(ChatFormat.load(model_folder, inference).vocabulary.end_ids)
+    config = _special_ids(tokenizer) | json.loads(files["config.json"])
+    # transformers reads these ids from config.json only where there is no generation_config.json.
+    inherited = {name: config[name] for name in _special_ids(tokenizer) if config[name] is not None}
+    generation = json.loads(files["generation_config.json"]) if "generation_config.json" in files else inherited
+    if config["eos_token_id"] is None and end_ids:
+        config["eos_token_id"] = end_ids[0]
+    # The declared ids stay in front, since transformers pads with the first.
+    declared = generation.get("eos_token_id")
+    ordered = dict.fromkeys([*(declared if isinstance(declared, list) else [declared]), *end_ids])
+    generation["eos_token_id"] = [token for token in ordered if token in end_ids] or None
+    return files | {"config.json": to_json(config), "generation_config.json": to_json(generation)}
+
+
+def _special_ids(tokenizer: Any) -> dict[str, int | None]:
+    """None where it has none, since for a missing key transformers assumes the ids of its first model of that type."""
+    return {name: getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    return _find(folder, "config.json", "generation_config.json", *_TOKENIZER)
+
+
+def to_json(settings: dict[str, Any]) -> bytes:
+    return json.dumps(settings, indent=2).encode()
+
+
+def _other_tokenizer(name: str | None, tokenizer: Any) -> Files:
+    """Nothing for one that exists only as code."""
+    if name and ":" not in name:
+        return _read(find_files(name), *_TOKENIZER)
+    if not name or not hasattr(tokenizer, "save_pretrained"):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return _read(Path(folder), "**/*")
+
+
+def _find(folder: Path, *patterns: str) -> dict[str, Path]:
+    return {str(it.relative_to(folder)): it for pattern in patterns for it in folder.glob(pattern) if it.is_file()}
+
+
+def _read(folder: Path, *patterns: str) -> Files:
+    return {name: path.read_bytes() for name, path in _find(folder, *patterns).items()}
+
+
+def _without(files: Files, *patterns: str) -> Files:
+    return {name: content for name, content in files.items() if not any(map(Path(name).match, patterns))}

@@ -1,0 +1,70 @@
+"""Reads and writes the text files of a run's folder. Whatever goes wrong, the error names the file."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rl_base.runtime.errors import RunFailed
+
+
+class DamagedFile(ValueError):
+    """A file of a run is not as the run wrote it."""
+
+
+def read_records(path: Path, growing: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
+    """JSON Lines, with their numbers. The last line of a `growing` file may be unfinished."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = json.loads(line)
+            except ValueError as error:
+                if not line.strip() or (growing and not line.endswith(b"\n")):
+                    continue
+                cause = f"is not JSON ({error})" if line.endswith(b"\n") else "is cut short"
+                raise DamagedFile(f"{path}, line {number}, {cause}") from error
+            if not isinstance(record, dict):
+                raise DamagedFile(f"{path}, line {number}, is not a JSON object")
+            yield number, record
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    path, rows = run / "metrics.jsonl", []
+    for number, row in read_records(path, growing=True) if path.exists() else ():
+        if not isinstance(row.get("step"), int) or not all(isinstance(it, int | float | None) for it in row.values()):
+            raise DamagedFile(f"{path}, line {number}, is not a step's metrics: it needs a `step`, and only numbers")
+        rows.append(row)
+    return sorted(rows, key=lambda row: row["step"])
+
+
+def describe_gap(run: Path, last_step: int) -> str | None:
+    """Names the steps up to `last_step` that have no metrics."""
+    recorded = {row["step"] for row in read_metrics(run) if "mean_reward" in row}
+    if not (missing := [step for step in range(1, last_step + 1) if step not in recorded]):
+        return None
+    steps = f"step {missing[0]}" if len(missing) == 1 else f"{len(missing)} steps from {missing[0]} to {missing[-1]}"
+    return f"{run / 'metrics.jsonl'} lacks {steps}: it was cut or deleted, so the curves have a gap"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(f"{path} could not be written: {error.strerror or error}") from error
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            draft.write_text(text, encoding="utf-8")
+            os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

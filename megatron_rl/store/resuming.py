@@ -1,0 +1,88 @@
+"""What has to stay the same for a run to go on from a checkpoint: its settings, its model and its files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config import Config
+from megatron_rl.store.checkpoints import RunState, checksum
+from megatron_rl.store.model_files import model_files
+from rl_base.models.files import hub_commit
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.plugins import source_file
+
+_WEIGHTS = "the model's weights"
+# These may differ on resume: they say how far, how fast or where the run goes, not what it computes.
+_FREE_KEYS = (
+    *("steps", "output_dir", "device", "eval", "checkpoint", "faults", "wandb", "tensorboard", "parallel", "trainer"),
+    *("optimizer.max_skipped_steps", "rollout.grader_seconds", "rollout.grader_workers", "rollout.max_unscored_share"),
+    *("inference.host", "inference.port", "inference.zmq_port", "inference.served_name", "inference.tensor"),
+    *("inference.block_size", "inference.num_blocks", "inference.memory_share", "inference.batch_tokens"),
+    *("inference.max_requests", "inference.max_body_bytes", "inference.drain_seconds", "inference.cuda_graphs"),
+    *("replay", "inference.replicas", "inference.devices", "rollout.max_episodes"),
+)
+
+
+def pinned(config: Config, resumed: RunState | None) -> Config:
+    """Fixes what the hub or the hardware could decide differently another time. A resume keeps what it began with."""
+    commit = resumed.config.get("revision") if resumed else None
+    if config.revision or not commit:
+        commit = hub_commit(config.model, config.revision)
+    precision = resumed.precision if resumed and config.precision == "auto" else config.precision
+    return config.model_copy(update={"revision": commit, "precision": precision})
+
+
+def check_settings(config: Config, resumed: RunState, checkpoint: Path) -> None:
+    before = dict(_flatten(resumed.config | {"precision": resumed.precision}))
+    now = dict(_flatten(config.model_dump(mode="json")))
+    # A key that only one side has is a setting of another version, or comes with a change that is listed.
+    changes = [
+        f"  {key} was {before[key]!r} and is {now[key]!r}"
+        for key in before
+        if key in now and before[key] != now[key] and not f"{key}.".startswith(tuple(f"{k}." for k in _FREE_KEYS))
+    ]
+    if config.steps < resumed.step:
+        changes.append(f"  steps is {config.steps}, but {resumed.step} are done")
+    if changes:
+        raise InputError("\n".join([f"cannot resume {checkpoint}; undo this or choose another output_dir:", *changes]))
+
+
+def trainer_checksums(config: Config, model_folder: Path) -> dict[str, int]:
+    """Of the files that a resumed trainer and its server read again. The rollout worker reports its own."""
+    on_hub = model_folder.name == config.revision  # its commit vouches for its files
+    files = {} if on_hub else {f"the model's {name}": path for name, path in model_files(model_folder).items()}
+    if (other := config.inference.tokenizer) and Path(other).is_dir():
+        files |= {str(path): path for path in model_files(Path(other)).values()}
+    if template := config.inference.chat_template:
+        files[str(template)] = template
+    references = [it for it in (config.grpo.custom_advantage, config.grpo.custom_loss) if it]
+    files |= {str(file): file for file in map(source_file, references) if file}
+    checksums = {name: checksum(path) for name, path in files.items()}
+    if config.grpo.kl_beta and not on_hub:  # without a KL term, the checkpoint replaces them
+        checksums[_WEIGHTS] = checksum(*sorted(model_folder.glob("model*.safetensors")))
+    return checksums
+
+
+def edited_files(resumed: RunState, checksums: dict[str, int], model_folder: Path) -> list[str]:
+    """Raises InputError where the KL term's reference is no longer the one that the run began with."""
+    before = resumed.checksums or checksums  # format 1 has none
+    edited = [name for name in sorted(before | checksums) if before.get(name) != checksums.get(name)]
+    if _WEIGHTS in edited:
+        raise InputError(
+            f"the weights in {model_folder} have changed since the checkpoint, and the KL term (grpo.kl_beta) is "
+            "measured against them: put the run's own back, or choose another output_dir"
+        )
+    return edited
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Settings by dotted key, down to the sections in lists. A mapping that the user fills stays whole."""
+    for name, value in settings.items():
+        if name in ("environments", "rewards"):
+            yield f"the number of {prefix}{name}", len(value)
+            for index, section in enumerate(value):
+                yield from _flatten(section, f"{prefix}{name}.{index}.")
+        elif isinstance(value, dict) and not prefix and name != "architecture":
+            yield from _flatten(value, f"{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,147 @@
+"""Megatron's GPTModel, set up to equal a Hugging Face model and to take prefix trees."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+
+from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.trainer.backend.dispatcher import OrderedDispatcher
+from megatron_rl.trainer.backend.layers import (
+    EmbeddingRows,
+    GatedMLP,
+    NodeContext,
+    RMSNorm,
+    Router,
+    TreeAttention,
+    recomputing_cheap_results,
+)
+from megatron_rl.trainer.backend.output_layer import VocabularyShard, sampled_log_probs
+from megatron_rl.trainer.packing import PackedBatch
+from rl_base.models.architecture import Architecture
+from rl_base.models.rope import rope_frequencies
+
+
+class TreeGPT(GPTModel):
+    """Called with a packed batch. The last stage returns each term's log-probability and entropy."""
+
+    def __init__(self, shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool) -> None:
+        config = _transformer_config(shape, parallel, dtype, recompute)
+        layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
+        attention = layer.submodules.self_attention.submodules
+        layer.submodules.self_attention.module, attention.core_attention = TreeAttention, IdentityOp
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+        if shape.qk_norm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        super().__init__(
+            config,
+            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=RMSNorm),
+            vocab_size=shape.vocab_size + -shape.vocab_size % parallel.tensor,
+            max_sequence_length=shape.max_context,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=shape.tied_output,
+            position_embedding_type="none",  # GPTModel's own RoPE ignores position ids, and a tree needs them
+        )
+        for built in self.decoder.layers:
+            if shape.experts:
+                built.mlp.router = Router(built, shape)
+                built.mlp.token_dispatcher.__class__ = OrderedDispatcher
+            for mlp in built.mlp.experts.local_experts if shape.experts else [built.mlp]:
+                mlp.__class__ = GatedMLP  # how a spec names its MLP differs between Megatron's versions
+        self.shape, self.replays_routing = shape, True
+        self.register_buffer("frequencies", rope_frequencies(shape), persistent=False)
+        rows = self.vocab_size // parallel.tensor
+        first_id = parallel_state.get_tensor_model_parallel_rank() * rows
+        group = parallel_state.get_tensor_model_parallel_group()
+        self.vocabulary = VocabularyShard(first_id, min(rows, shape.vocab_size - first_id), group)
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        embedded = self._embed(batch.token_ids) if self.pre_process else None
+        angles = torch.outer(batch.positions.float(), self.frequencies)
+        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        context = NodeContext(batch, not torch.is_grad_enabled(), rotations, self._own_routing(batch))
+        with recomputing_cheap_results():
+            hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
+        return sampled_log_probs(hidden.squeeze(1), weight, batch, self.vocabulary)
+
+    def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        own = EmbeddingRows.apply(self.embedding.word_embeddings.weight, token_ids - self.vocabulary.first_id)[:, None]
+        if self.config.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(own)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(own)
+
+    def _own_routing(self, batch: PackedBatch) -> torch.Tensor | None:
+        if not self.replays_routing or not batch.routing.numel():
+            return None
+        routing, group = batch.routing.unflatten(1, (self.shape.layers, -1)), self.vocabulary.group
+        return routing.chunk(group.size())[group.rank()]  # a mixture always splits the sequence
+
+
+def stage_sizes(layers: int, stages: int) -> list[int]:
+    """Layers in each pipeline stage. The last has the output layer to compute, so it never gets a spare one."""
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def _transformer_config(
+    shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool
+) -> TransformerConfig:
+    optional: dict[str, Any] = {}
+    if recompute:
+        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if shape.experts:
+        optional |= {"num_moe_experts": shape.experts, "moe_ffn_hidden_size": shape.ffn_size}
+        optional |= {"moe_router_load_balancing_type": "none", "expert_model_parallel_size": parallel.expert}
+        optional |= {"moe_router_topk": shape.active_experts, "moe_router_pre_softmax": True}
+    if shape.layers % parallel.pipeline:
+        stages = "|".join("t" * size for size in stage_sizes(shape.layers, parallel.pipeline))
+        optional["pipeline_model_parallel_layout"] = f"E{stages}L"
+    return TransformerConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=shape.norm_eps,
+        qk_layernorm=shape.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=shape.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        # Weights come from files. Turning initialisation off instead would leave them unmarked as
+        # tensor-parallel, and the gradient norm wrong.
+        init_method=_leave_empty,
+        output_layer_init_method=_leave_empty,
+        calculate_per_token_loss=True,  # otherwise each micro-batch is averaged on its own
+        gradient_accumulation_fusion=True,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        sequence_parallel=(parallel.sequence or shape.experts > 0) and parallel.tensor > 1,
+        **optional,
+    )
+
+
+def _leave_empty(weight: torch.Tensor) -> None:
+    pass

@@ -1,0 +1,129 @@
+"""The output layer and log-softmax in one, a chunk of rows at a time, over a vocabulary split among ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.memory.sizes import KEPT_LOGIT_BYTES, logit_buffer_rows, logit_chunk_rows
+from megatron_rl.trainer.packing import PackedBatch
+from rl_base.devices.memory import returnable_empty
+from rl_base.kernels.training import choose_kernels
+from rl_base.kernels.training.reference import SoftmaxGradient
+
+
+@dataclass
+class VocabularyShard:
+    first_id: int
+    size: int  # without padding rows, which nothing can sample
+    group: dist.ProcessGroup
+    most_rows: int = 0  # of this step's micro-batches, so that the buffer is made once
+    latest: PackedBatch | None = None  # whose logits are in the buffer
+    _buffer: torch.Tensor | None = None
+
+    @property
+    def chunk_rows(self) -> int:
+        return logit_chunk_rows(self.size)
+
+    def place(self, rows: slice, hidden: torch.Tensor) -> tuple[torch.Tensor, bool]:
+        """Where a chunk's logits go, and whether they stay there. Blocks of their own would fragment the heap."""
+        kept_rows = KEPT_LOGIT_BYTES // (self.size * hidden.itemsize)
+        needed = logit_buffer_rows(max(len(hidden), self.most_rows), kept_rows, self.size)
+        if self._buffer is None or len(self._buffer) < needed:
+            self._buffer = returnable_empty(needed, self.size, dtype=hidden.dtype, device=hidden.device)
+        stay = rows.stop <= kept_rows
+        return self._buffer[rows.start if stay else kept_rows :][: rows.stop - rows.start], stay
+
+    def release(self) -> None:
+        self.latest = self._buffer = None
+
+    def reduce(self, values: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        if self.group.size() > 1:
+            dist.all_reduce(values, operation, self.group)
+        return values
+
+
+def sampled_log_probs(
+    hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each term's log-probability and entropy, in the distribution it was sampled from."""
+    return _SampledLogProbs.apply(hidden.index_select(0, batch.nodes), weight, batch, shard)
+
+
+class _SampledLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        kernels = choose_kernels(hidden.device, hidden.dtype)
+        chosen = hidden.new_zeros(len(batch.targets), dtype=torch.float32)
+        statistics = chosen.new_empty(3, len(hidden))
+        shard.latest = batch
+        for rows, terms, term_rows, columns in _chunks(batch, shard):
+            logits, _ = shard.place(rows, hidden)
+            _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
+            chosen[terms] = logits[term_rows, columns].float()
+            statistics[:, rows] = kernels.softmax_statistics(logits, batch.temperatures[rows])
+
+        # Each shard's sums are about its own peak, and move to the common one before they are added.
+        own_peaks, totals, moments = statistics
+        peaks = shard.reduce(own_peaks.clone(), dist.ReduceOp.MAX)
+        shifts = own_peaks - peaks
+        totals, moments = shard.reduce(torch.stack([totals, moments + shifts * totals]) * shifts.exp())
+        normalizers, entropy = peaks + totals.log(), totals.log() - moments / totals
+        ctx.save_for_backward(hidden, weight, normalizers, entropy)
+        ctx.batch, ctx.shard = batch, shard
+        of_term = batch.distributions
+        scores = shard.reduce(chosen) / batch.temperatures[of_term]
+        return scores - peaks[of_term] - totals.log()[of_term], entropy[of_term]
+
+    @staticmethod
+    def backward(ctx: Any, of_log_probs: torch.Tensor, of_entropy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, normalizers, entropy = ctx.saved_tensors
+        batch, shard, kernels = ctx.batch, ctx.shard, choose_kernels(hidden.device, hidden.dtype)
+
+        def by_row(of_terms: torch.Tensor) -> torch.Tensor:
+            return torch.zeros_like(entropy).index_add_(0, batch.distributions, of_terms) / batch.temperatures
+
+        spreads = by_row(of_entropy)
+        pulls = by_row(of_log_probs) + spreads * entropy
+        pushes = of_log_probs / batch.temperatures[batch.distributions]
+        of_hidden = torch.empty_like(hidden)
+        undisturbed, shard.latest = shard.latest is batch, None
+        for rows, terms, term_rows, columns in _chunks(batch, shard):
+            logits, stayed = shard.place(rows, hidden)
+            if not (stayed and undisturbed):
+                _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
+            of = SoftmaxGradient(normalizers[rows], pulls[rows], spreads[rows], term_rows, columns, pushes[terms])
+            of_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], of)
+            kernels.matmul(of_logits, weight[: shard.size], out=of_hidden[rows])
+            # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
+            kernels.add_product(weight.main_grad[: shard.size], of_logits.T, hidden[rows])
+        return of_hidden, None, None, None
+
+
+def _chunks(
+    batch: PackedBatch, shard: VocabularyShard
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Rows, the terms whose targets lie in those rows and in this shard, and those targets' rows and columns."""
+    columns = batch.targets - shard.first_id
+    here = (columns >= 0) & (columns < shard.size)
+    count = len(batch.nodes)
+    chunks = -(-count // shard.chunk_rows)
+    for start, end in ((count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)):
+        terms = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
+        yield slice(start, end), terms, batch.distributions[terms] - start, columns[terms]
+
+
+def _compute_logits(
+    logits: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, kept_ids: torch.Tensor, shard: VocabularyShard
+) -> None:
+    """-inf for the ids that the sampler had cut."""
+    choose_kernels(hidden.device, hidden.dtype).matmul(hidden, weight[: shard.size].T, out=logits)
+    if kept_ids.shape[1]:
+        columns = kept_ids - shard.first_id
+        columns = columns.masked_fill((columns < 0) | (columns >= shard.size), shard.size)
+        cut = (kept_ids[:, :1] >= 0).repeat(1, shard.size + 1).scatter_(1, columns, False)
+        logits.masked_fill_(cut[:, :-1], -torch.inf)

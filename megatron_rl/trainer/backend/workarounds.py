@@ -1,0 +1,192 @@
+"""Every workaround for Megatron-core, with its reason. Checked on 0.16.1 and 0.21."""
+
+import contextlib
+import importlib
+import logging
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from rl_base.kernels.training import choose_kernels
+
+_USED_MODULES = (
+    "dist_checkpointing.strategies.fully_parallel",
+    "dist_checkpointing.strategies.torch",
+    "distributed",
+    "models.gpt.gpt_layer_specs",
+    "optimizer_param_scheduler",
+    "pipeline_parallel.schedules",
+    "transformer.moe.token_dispatcher",
+)
+# NGC's images have these. Megatron would then take other branches than the ones that are tested.
+_OPTIONAL_LIBRARIES = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
+
+
+def import_megatron() -> None:
+    """Loads all that we use up front, since `run_on_cpu` can only reach modules that are loaded."""
+    # Megatron warns of each optional library that is absent, and of its own deprecated defaults.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"megatron_rl\.backend\.")
+    for category in (FutureWarning, UserWarning):  # about how Megatron calls torch
+        warnings.filterwarnings("ignore", category=category, module=r"torch\.distributed\.")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # 0.21 imports it, and it looks for CUDA
+    with warnings.catch_warnings(), _as_if_not_installed(_OPTIONAL_LIBRARIES):
+        warnings.simplefilter("ignore")
+        for name in _USED_MODULES:
+            importlib.import_module(f"megatron.core.{name}")
+    _accumulate_gradients_without_apex()
+
+
+def run_on_cpu() -> None:
+    """Megatron assumes CUDA. Its modules get a `torch` of their own in which the CPU answers to that name.
+
+    The real `torch` stays truthful: patching its factories would break meta tensors for everyone else.
+    """
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    cuda = _Proxy(
+        torch.cuda,
+        current_device=lambda: torch.device("cpu"),
+        synchronize=_nothing,
+        get_rng_state=_no_rng_state,
+        is_current_stream_capturing=lambda: False,
+        Stream=_NoStream,
+        current_stream=_NoStream,
+        stream=contextlib.nullcontext,
+    )
+    factories = {name: _cuda_means_cpu(getattr(torch, name)) for name in ("zeros", "ones", "empty", "tensor")}
+    distributed = _Proxy(torch.distributed, all_gather=_gather_uneven, reduce_scatter=_reduce_scatter_uneven)
+    proxy = _Proxy(torch, cuda=cuda, distributed=distributed, matmul=_matmul, **factories)
+    patched = [
+        m for name, m in sys.modules.items() if name.startswith("megatron.core") and vars(m).get("torch") is torch
+    ]
+    if not patched:
+        return
+    for module in patched:
+        vars(module)["torch"] = proxy
+    random._get_cuda_rng_state, random._set_cuda_rng_state = _no_rng_state, _nothing
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_if_moved
+
+    # Methods cannot be replaced module by module, so these look at who is calling.
+    _answer_megatron_with("cuda", lambda tensor, *_, **__: tensor)
+    _answer_megatron_with("type", _cuda_type_name)
+    _answer_megatron_with("matmul", _matmul)
+
+
+@contextlib.contextmanager
+def one_group_for_the_same_ranks() -> Iterator[None]:
+    """Megatron makes some 25 groups. Under gloo each has a thread that wakes every 10 ms and holds up the kernels."""
+    from megatron.core import parallel_state
+
+    create, groups = parallel_state.create_group, {}
+
+    def create_once(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = create(ranks, *args, **kwargs)
+        return groups[tuple(ranks)]
+
+    parallel_state.create_group = create_once
+    try:
+        yield
+    finally:
+        parallel_state.create_group = create
+
+
+@contextlib.contextmanager
+def _as_if_not_installed(names: tuple[str, ...]) -> Iterator[None]:
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def _accumulate_gradients_without_apex() -> None:
+    """Adding a weight's gradient straight into the fp32 buffer saves a pass, but Megatron needs Apex for it."""
+    from megatron.core.tensor_parallel import layers
+
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+
+
+def _add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
+    choose_kernels(inputs.device, inputs.dtype).add_product(total, of_outputs.T, inputs)
+
+
+def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Megatron's linear layers multiply within their own forward and backward functions, where ours may stand in."""
+    if options or torch.is_grad_enabled() or a.dim() < 2 or b.dim() != 2:
+        return torch.matmul(a, b, **options)
+    return choose_kernels(a.device, a.dtype).matmul(a, b)
+
+
+class _Proxy(types.ModuleType):
+    def __init__(self, module: types.ModuleType, **replacements: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replacements, __getattr__=lambda name: getattr(module, name))
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+class _NoStream:
+    __init__ = wait_stream = synchronize = _nothing
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _gather_uneven(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
+    """Experts under tensor parallelism exchange parts of different sizes, which NCCL can and gloo cannot."""
+    if len({part.shape for part in parts}) == 1:
+        return torch.distributed.all_gather(parts, own, group, **options)
+    parts[group.rank()].copy_(own)
+    for rank, part in enumerate(parts):
+        torch.distributed.broadcast(part, group=group, group_src=rank)
+    return None
+
+
+def _reduce_scatter_uneven(own: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
+    torch.distributed.all_reduce(total := torch.cat(parts), group=group)
+    own.copy_(total.split([len(part) for part in parts])[group.rank()])
+
+
+def _as_if_moved(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _no_rng_state(*_: Any, **__: Any) -> torch.Tensor:
+    """Nothing here draws from the CUDA generator: there is no dropout, and weights come from files."""
+    return torch.zeros(1, dtype=torch.uint8)
+
+
+def _cuda_means_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
+
+    return create
+
+
+def _cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = tensor.type(*args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _answer_megatron_with(method: str, answer: Callable[..., Any]) -> None:
+    original = getattr(torch.Tensor, method)
+
+    def dispatch(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core"):
+            return answer(tensor, *args, **kwargs)
+        return original(tensor, *args, **kwargs)
+
+    setattr(torch.Tensor, method, dispatch)

@@ -1,0 +1,48 @@
+"""The process groups that Megatron runs in."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.trainer.backend.workarounds import one_group_for_the_same_ranks, run_on_cpu
+
+
+@contextmanager
+def megatron_world(
+    parallel: ParallelConfig, device: torch.device, rank: int = 0, rendezvous: str | None = None
+) -> Iterator[None]:
+    """`rendezvous` is a torch.distributed init method; one rank alone needs none."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    else:
+        run_on_cpu()
+    if sys.platform == "linux" and rendezvous != "env://":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # local ranks listen on loopback only
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    store = None if rendezvous else dist.HashStore()
+    dist.init_process_group(backend, rendezvous, world_size=parallel.world_size, rank=rank, store=store)
+    try:
+        with one_group_for_the_same_ranks() if device.type == "cpu" else nullcontext():
+            parallel_state.initialize_model_parallel(
+                parallel.tensor, parallel.pipeline, expert_model_parallel_size=parallel.expert
+            )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def data_parallel_rank() -> int:
+    return parallel_state.get_data_parallel_rank()
+
+
+def reports_results() -> bool:
+    """True on one rank of each replica: only the last stage sees the loss, and its tensor ranks see the same."""
+    return parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_model_parallel_rank() == 0

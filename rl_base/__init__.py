@@ -1,0 +1,1 @@
+"""What the trainer, the server and the rollouts share. Nothing here is public."""

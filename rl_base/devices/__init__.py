@@ -1,0 +1,1 @@
+"""Which device and precision, and the device's memory."""

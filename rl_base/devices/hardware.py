@@ -1,0 +1,37 @@
+"""Chooses device and precision."""
+
+import os
+
+import torch
+
+from rl_base.devices.names import Device, Precision
+from rl_base.runtime.errors import InputError
+
+
+def choose_device(device: Device, gpu: int = 0) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError(f"device: cuda was asked for, but torch {torch.__version__} finds no GPU")
+    if device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if gpu >= torch.cuda.device_count():
+        raise InputError(f"the layout needs GPU {gpu}, and this host has {torch.cuda.device_count()}")
+    return torch.device("cuda", gpu)
+
+
+def share_cores(processes: int) -> None:
+    if processes > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

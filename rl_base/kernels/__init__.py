@@ -1,0 +1,1 @@
+"""The operations that have a form of their own for each device."""

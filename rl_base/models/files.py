@@ -1,0 +1,80 @@
+"""Finds a model's folder, fetching it from the hub where needed."""
+
+import fnmatch
+import functools
+import os
+from pathlib import Path
+
+from rl_base.runtime.errors import InputError
+
+_TEMPLATES = ["chat_template.jinja", "additional_chat_templates/*.jinja"]
+_WEIGHTS = "model*.safetensors"
+# What a tokenizer of any kind might read.
+_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", *_TEMPLATES]
+_IN_SUBFOLDERS = [f"*/*.{suffix}" for suffix in ("json", "txt", "model", "tiktoken", "py", "safetensors")]
+# Without one of these a model would still load, but prompt or stop differently. transformers fetches them all.
+_TOKENIZER_NEEDS = ["tokenizer.json", "tokenizer_config.json", *_TEMPLATES]
+_MODEL_NEEDS = ["config.json", "generation_config.json", *_TOKENIZER_NEEDS]
+
+
+def resolve_model(name: str, weights: bool = True, revision: str | None = None) -> Path:
+    """Raises InputError unless the folder holds a model."""
+    folder = find_files(name, weights, revision)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model: {name} has no config.json")
+    if weights and not fnmatch.filter(os.listdir(folder), _WEIGHTS):
+        raise InputError(f"model: {name} has no model*.safetensors; no other weight format is read")
+    return folder
+
+
+def find_files(name: str, weights: bool = False, revision: str | None = None) -> Path:
+    """The local folder of `name`, a folder or a hub name. With `weights` false, they are not downloaded.
+
+    `revision` is a branch, tag or commit on the hub.
+    """
+    if (folder := Path(name).expanduser()).is_dir():
+        if revision:
+            raise InputError(f"model: {name} is a folder, and only a model on the hub has a revision")
+        return folder.absolute()
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"model: there is no folder {name}")
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        return _download(name, weights, revision)
+    except (HfHubHTTPError, OSError, ValueError) as error:
+        raise InputError(f"model: {name} is not a folder, and the hub did not supply it: {error}") from error
+
+
+def hub_commit(name: str, revision: str | None = None) -> str | None:
+    """The commit that `revision` stands for today, which gives the same files later. A folder has none."""
+    folder = find_files(name, revision=revision)
+    return None if Path(name).expanduser().is_dir() else folder.name
+
+
+def _download(name: str, weights: bool, revision: str | None) -> Path:
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    disable_progress_bars()
+    folder = _snapshot(name, revision, _DESCRIPTION, _TOKENIZER_NEEDS)
+    if not weights:
+        return folder
+    cached = any(folder.glob(_WEIGHTS))  # WeightFiles names a shard that is missing
+    if not cached:
+        enable_progress_bars()
+    return _snapshot(name, folder.name, [*_DESCRIPTION, _WEIGHTS], _MODEL_NEEDS + ([] if cached else [_WEIGHTS]))
+
+
+def _snapshot(name: str, revision: str | None, wanted: list[str], needed: list[str]) -> Path:
+    """Where the hub cannot be reached, a cache that holds the needed files will do."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    download = functools.partial(snapshot_download, name, revision=revision, ignore_patterns=_IN_SUBFOLDERS)
+    try:
+        return Path(download(allow_patterns=wanted))
+    except LocalEntryNotFoundError as unreachable:
+        try:
+            return Path(download(allow_patterns=needed, local_files_only=True))
+        except LocalEntryNotFoundError as uncached:  # it names the missing files, if there is a snapshot at all
+            raise (uncached if hasattr(uncached, "snapshot_path") else unreachable) from None
