@@ -54,7 +54,7 @@ def test_flags_that_only_tune_megatron_change_nothing_and_are_listed(check):
 @pytest.mark.parametrize(
     ("words", "key", "value"),
     [
-        ("--rl-inference-parsers deepseek-r1-reasoning qwen3-coder-tool", "inference.reasoning_parser", "think"),
+        ("--rl-inference-parsers deepseek-r1-reasoning qwen3-coder-tool", "inference.tool_parser", "qwen3_coder"),
         ("--rl-inference-parsers=[deepseek-r1-reasoning]", "inference.reasoning_parser", "think"),
         ("--grpo-default-temperature 0.5", "rollout.temperature", 0.5),
         ("--inference-kv-cache-management-mode recompute", "rollout.partial_kv", "recompute"),

@@ -17,7 +17,7 @@ _DEFAULT_CONTEXT = 2560  # Megatron's --inference-max-seq-length
 _PARSERS = {
     "deepseek-r1-reasoning": ("inference.reasoning_parser", "think"),
     "nemotron-v3-reasoning": ("inference.reasoning_parser", "think"),
-    "qwen3-coder-tool": ("inference.tool_parser", "auto"),
+    "qwen3-coder-tool": ("inference.tool_parser", "qwen3_coder"),
 }
 _SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads")
 
