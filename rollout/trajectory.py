@@ -3,27 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout.turn import Turn
+
 Row = dict[str, Any]  # one task: a row of a data file, by column
 Message = dict[str, Any]  # one chat message in OpenAI's format
 
 _TOKEN_LIMITS = ("max_tokens", "token_limit", "context_limit")  # end reasons
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One reply of the model, with the exact context it was sampled in."""
-
-    prompt_token_ids: list[int]
-    generation_token_ids: list[int]
-    generation_log_probs: list[float]
-    finish_reason: str
-    temperature: float = 1.0
-    # (index of the first generated token, weight version) for each run of tokens from one version.
-    weight_versions: list[tuple[int, int]] = field(default_factory=list)
-    # Under top-k or top-p, the ids that each token was drawn from.
-    generation_kept_ids: list[list[int]] | None = None
-    # In a mixture of experts, where each token but the last went: base64 of uint8 [tokens, layers, active experts].
-    expert_routing: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +27,7 @@ class Trajectory:
 
     @property
     def sampled_length(self) -> int:
-        return sum(len(turn.generation_token_ids) for turn in self.turns)
+        return sum(turn.sampled_length for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
