@@ -42,10 +42,10 @@ class Layer:
             for part, norm in zip("qk", self.qk_norm.unbind(), strict=True):
                 self.places[f"self_attn.{part}_norm.weight"] = (Matrix(norm), 0)
 
-    def as_dense(self) -> DenseLayer:
+    def as_dense(self, rotations: torch.Tensor) -> DenseLayer:
         assert isinstance(self.mlp, Dense)
         vectors = (self.attention_norm, self.qkv_bias, self.qk_norm, self.mlp_norm)
-        return DenseLayer(*vectors, self.qkv, self.attention_output, self.mlp.gate_up, self.mlp.down)
+        return DenseLayer(*vectors, self.qkv, self.attention_output, self.mlp.gate_up, self.mlp.down, rotations)
 
 
 class Decoder:
@@ -86,7 +86,7 @@ class Decoder:
             self._places |= {f"model.layers.{index}.{name}": place for name, place in layer.places.items()}
         self._fused = None
         if self.tp_group.size == 1 and not shape.experts:
-            self._fused = kernels.fuse([layer.as_dense() for layer in self._layers], shape.norm_eps, self._rotations)
+            self._fused = kernels.fuse([layer.as_dense(self._rotations) for layer in self._layers], shape.norm_eps)
         self.has_weights = True
 
     def release_weights(self) -> None:

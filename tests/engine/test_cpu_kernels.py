@@ -12,14 +12,17 @@ from inference_server import SamplingParams
 from inference_server.transport.protocol import Submit
 from rl_base.kernels.inference import choose_kernels, cpu
 from rl_base.kernels.inference.cpu.library import load_library, supported_instruction_sets
-from rl_base.kernels.inference.reference import Kernels
+from rl_base.kernels.inference.layout import LayerCache
+from rl_base.kernels.inference.reference import DenseLayer, Kernels
 from tests.support.engines import drain, expect_short_replies, load_engine
 from tests.support.kernel_cases import (
     BUILDS,
     assert_close,
     check_draw,
     check_norm_and_swiglu,
+    check_partial_rope,
     check_rope_cache_and_attention,
+    random_step,
 )
 
 CPU = torch.device("cpu")
@@ -62,6 +65,32 @@ def test_norm_and_swiglu(build):
 
 def test_rope_cache_and_attention(build):
     check_rope_cache_and_attention(*build, rounds=30)
+
+
+def test_rope_rotates_only_as_many_dimensions_as_the_table_has(build):
+    check_partial_rope(*build)
+    check_partial_rope(Kernels(), *build[1:])
+
+
+def test_each_of_the_fused_layers_rotates_by_its_own_table(build, monkeypatch):
+    monkeypatch.setattr(cpu, "has_matrix_units", lambda _: False)
+    kernels, dtype, rng = build
+    step, hidden = random_step(rng, dtype, head_dim=24), 32
+    attended, norm = step.qkv.shape[1] - 2 * step.cache.keys.shape[1] * 24, torch.ones(hidden, dtype=dtype)
+    shapes = [(step.qkv.shape[1], hidden), (hidden, attended), (2 * hidden, hidden), (hidden, hidden)]
+    qkv, output, gate_up, down = matrices = [kernels.matrix(*shape, dtype, CPU) for shape in shapes]
+    for matrix, shape in zip(matrices, shapes, strict=True):
+        matrix.write(0, torch.randn(shape) / 8)
+    layers = [DenseLayer(norm, None, None, norm, *matrices, torch.rand(200, width)) for width in (24, 0, 10)]
+    caches = [LayerCache(step.cache.keys.clone(), step.cache.values.clone()) for _ in layers]
+    residual, update = torch.randn(len(step.qkv), hidden).to(dtype), None
+    found = kernels.fuse(layers, 1e-6)(residual.clone(), step.batch, caches)
+    for layer, cache in zip(layers, caches, strict=True):
+        heads = qkv(kernels.add_rms_norm(residual, update, norm, 1e-6))
+        query = kernels.rope_and_cache(heads, None, 1e-6, layer.rotations, cache, step.batch)
+        update = output(kernels.attention(query, cache, step.batch))
+        update = down(kernels.swiglu(gate_up(kernels.add_rms_norm(residual, update, norm, 1e-6))))
+    assert torch.equal(found, update)
 
 
 def test_draw(build):
@@ -132,7 +161,7 @@ def test_the_kernels_are_clean_under_the_sanitizers():
         "OMP_NUM_THREADS": "2",
         "ONLY_KERNEL_BUILD": supported_instruction_sets()[0],
     }
-    engine_tests = "test_matrix or norm_and_swiglu or rope_cache or test_draw or (fused and bf16)"
+    engine_tests = "test_matrix or norm_and_swiglu or rope_ or test_draw or (fused and bf16)"
     chosen = f"({engine_tests} or trainer_kernel) and not triton"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)

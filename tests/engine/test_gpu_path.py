@@ -26,7 +26,12 @@ from rl_base.kernels.training import cuda as trainer_cuda
 from rl_base.models.architecture import Architecture
 from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
-from tests.support.kernel_cases import check_draw, check_norm_and_swiglu, check_rope_cache_and_attention
+from tests.support.kernel_cases import (
+    check_draw,
+    check_norm_and_swiglu,
+    check_partial_rope,
+    check_rope_cache_and_attention,
+)
 from tests.support.tiny_models import load_reference, reference_log_probs
 
 # The interpreter computes with numpy, on lanes that are masked too.
@@ -49,6 +54,10 @@ def test_triton_norm_and_swiglu(build):
 
 def test_triton_rope_cache_and_attention(build):
     check_rope_cache_and_attention(*build, rounds=8)
+
+
+def test_triton_rotates_only_as_many_dimensions_as_the_table_has(build):
+    check_partial_rope(*build)
 
 
 def test_triton_draw(build):

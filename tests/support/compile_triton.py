@@ -36,6 +36,7 @@ def launch_the_engines():
     kernels.swiglu(empty(1, 2 * 12288))
     decode, prefill = (StepBatch(indices, indices, indices, indices[None], indices, longest) for longest in (1, 100))
     query = kernels.rope_and_cache(empty(1, 48 * 128), empty(2, 128), 1e-6, torch.empty(1, 128), cache, decode)
+    kernels.rope_and_cache(empty(1, 48 * 128), None, 1e-6, torch.empty(1, 96), cache, decode)
     kernels.attention(query, cache, decode)
     kernels.attention(query, cache, prefill)
     kernels.draw(empty(1, 151936), torch.empty(1), torch.empty(1, dtype=torch.float64))
@@ -48,8 +49,8 @@ def launch_the_trainers():
         for shape in ((1, 2 * 12288), (1, 8, 6, 128), (1, 8, 2, 128), (2, 128))
     )
     kernels.swiglu(gate_up).sum().backward()
-    for nodes, norm in ((1, None), (2, qk_norm)):
-        tree = (torch.empty(nodes, 128), torch.full((nodes,), nodes))
+    for nodes, norm, rotary_dim in ((1, None, 96), (2, qk_norm, 128)):
+        tree = (torch.empty(nodes, rotary_dim), torch.full((nodes,), nodes))
         kernels.self_attention(AttentionInputs(qkv, borrowed[: nodes - 1], norm, *tree, 1e-6)).sum().backward()
     kernels.sum_rows(torch.empty(8, 2048, dtype=torch.bfloat16), indices.repeat(1, 8))
     logits = torch.empty(1, 151936, dtype=torch.bfloat16)

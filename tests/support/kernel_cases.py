@@ -43,6 +43,24 @@ def check_rope_cache_and_attention(kernels, dtype, rng, rounds):
             assert_close(found, expected)
 
 
+def check_partial_rope(kernels, dtype, rng):
+    """Against transformers' partial rotary embedding."""
+    from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
+
+    for head_dim, rotary_dim in ((128, 96), (80, 32), (24, 2), (64, 0), (24, 22)):
+        step = random_step(rng, dtype, head_dim, rotary_dim)
+        query, keys, values, _ = step.run(kernels)
+        heads = step.qkv.float().unflatten(1, (-1, head_dim)).split([query.shape[1], *[keys.shape[1]] * 2], dim=1)
+        normed = heads[:2]
+        if step.qk_norm is not None:
+            normed = [torch.rms_norm(x, w.shape, w.float(), 1e-6) for x, w in zip(normed, step.qk_norm, strict=True)]
+        cos, sin = (half.repeat(1, 2) for half in step.rotations[step.batch.positions].tensor_split(2, dim=1))
+        blocks, slots = step.batch.slots(values.shape[2])
+        found = query, keys[blocks, :, :, slots], values[blocks, :, slots]
+        for ours, expected in zip(found, (*apply_rotary_pos_emb(*normed, cos, sin), heads[2]), strict=True):
+            assert_close(ours, expected.to(dtype))
+
+
 def check_draw(kernels, dtype, rng, rows=40):
     for vocabulary in (1, 5, 255, 257, 5000):
         logits, half = (3 * torch.randn(rows, vocabulary)).to(DEVICE, dtype), rows // 2
@@ -79,10 +97,10 @@ class Step:
         return query, cache.keys, cache.values, attended
 
 
-def random_step(rng, dtype):
+def random_step(rng, dtype, head_dim=None, rotary_dim=None):
     """Prefills and decodes, some on shared blocks. Every slot that no token has written holds NaN."""
     kv_heads, group, size = rng.randint(1, 3), rng.choice([1, 2, 3, 7]), rng.choice([16, 16, 32, 48])
-    head_dim = rng.choice([2, 16, 24, 64, 80, 128])
+    head_dim = head_dim or rng.choice([2, 16, 24, 64, 80, 128])
     keys = torch.full((64, kv_heads, head_dim, size), torch.nan, dtype=dtype)
     values = torch.full((64, kv_heads, size, head_dim), torch.nan, dtype=dtype)
     free = rng.sample(range(64), 64)
@@ -101,7 +119,7 @@ def random_step(rng, dtype):
         sequences += [row] * (end - start)
     columns = [torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in (positions, sequences, tables)]
     starts = torch.tensor([*map(sequences.index, range(len(tables))), len(sequences)], dtype=torch.int32, device=DEVICE)
-    angles = 6 * torch.rand(200, head_dim // 2)
+    angles = 6 * torch.rand(200, (head_dim if rotary_dim is None else rotary_dim) // 2)
     return Step(
         qkv=torch.randn(len(positions), kv_heads * (group + 2) * head_dim).to(DEVICE, dtype),
         qk_norm=rng.choice([None, torch.rand(2, head_dim).to(DEVICE, dtype)]),

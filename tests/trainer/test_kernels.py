@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.inference.cpu.library import load_library
@@ -125,7 +125,7 @@ def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
     query = F.pad(query, (0, 0, 0, 0, len(borrowed), 0))
     if qk_norm is not None:
         query, key = (F.rms_norm(x, w.shape, w, eps) for x, w in zip((query, key), qk_norm, strict=True))
-    query, key = apply_rotary_pos_emb(query, key, *(half.repeat(1, 2) for half in rotations.chunk(2, 1)))
+    query, key = apply_rotary_pos_emb(query, key, *(half.repeat(1, 2) for half in rotations.tensor_split(2, 1)))
     nodes = torch.arange(len(ends))
     mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
     heads = (heads.transpose(0, 1) for heads in (query, key, value))
@@ -134,14 +134,24 @@ def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
 
 @with_the_reference
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "normed", "borrows"),
-    [(2, 4, 128, True, False), (1, 7, 128, False, False), (2, 2, 128, True, True), (3, 1, 24, True, True)],
+    ("kv_heads", "group", "head_dim", "rotary_dim", "normed", "borrows"),
+    [
+        (2, 4, 128, 128, True, False),
+        (1, 7, 128, 128, False, False),
+        (2, 2, 128, 128, True, True),
+        (3, 1, 24, 24, True, True),
+        (1, 2, 128, 96, False, True),
+        (1, 2, 24, 10, True, False),
+        (1, 1, 24, 0, True, True),
+    ],
 )
-def test_trainer_kernel_self_attention_equals_a_dense_mask(build, kv_heads, group, head_dim, normed, borrows):
+def test_trainer_kernel_self_attention_equals_a_dense_mask(
+    build, kv_heads, group, head_dim, rotary_dim, normed, borrows
+):
     kernels, dtype, _ = build
     turns = [Turn([1] * 37, [first] * length, [], "stop") for first, length in ((2, 35), (3, 9), (4, 2))]
     ends = pack([TrainedTurn(turn, 0) for turn in turns]).subtree_ends
-    angles, borrowed = 6 * torch.rand(len(ends), head_dim // 2), 35 * borrows
+    angles, borrowed = 6 * torch.rand(len(ends), rotary_dim // 2), 35 * borrows
     inputs = [torch.randn(len(ends) - borrowed, kv_heads, group + 2, head_dim)]
     inputs += [torch.randn(borrowed, kv_heads, 2, head_dim), *[1 + 0.2 * torch.randn(2, head_dim)] * normed]
     constants = (*[None] * (not normed), torch.cat([angles.cos(), angles.sin()], 1), ends, 0.05)

@@ -49,6 +49,7 @@ class DenseLayer(NamedTuple):
     attention_output: Matrix
     gate_up: Matrix
     down: Matrix
+    rotations: torch.Tensor
 
 
 # Adds to the residual in place, and returns the last layer's update, which it has yet to add.
@@ -56,7 +57,7 @@ Layers = Callable[[torch.Tensor, StepBatch, list[LayerCache]], torch.Tensor]
 
 
 class Kernels:
-    def fuse(self, layers: list[DenseLayer], eps: float, rotations: torch.Tensor) -> Layers | None:
+    def fuse(self, layers: list[DenseLayer], eps: float) -> Layers | None:
         """One call that equals the decoder's loop over these layers, if there is one."""
         return None
 
@@ -91,18 +92,18 @@ class Kernels:
     ) -> torch.Tensor:
         """Stores the step's keys and values and returns its queries, [tokens, heads, head_dim].
 
-        `qk_norm` is [2, head_dim], for queries and keys; `rotations` is [positions, head_dim], cosines then sines.
+        `qk_norm` is [2, head_dim], for queries and keys; `rotations` has a row for each position, as `rotate` takes.
         """
         _, kv_heads, block_size, head_dim = cache.values.shape
         heads = qkv.unflatten(1, (-1, head_dim))
         query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if qk_norm is not None:
             query, key = _rms_norm(query, qk_norm[0], eps), _rms_norm(key, qk_norm[1], eps)
-        cos, sin = F.embedding(batch.positions, rotations)[:, None].chunk(2, dim=-1)
+        rotations = rotations.index_select(0, batch.positions)
         blocks, offsets = batch.slots(block_size)
-        cache.keys[blocks, :, :, offsets] = rotate(key, cos, sin).to(qkv.dtype)
+        cache.keys[blocks, :, :, offsets] = rotate(key, rotations).to(qkv.dtype)
         cache.values[blocks, :, offsets] = value
-        return rotate(query, cos, sin).to(qkv.dtype)
+        return rotate(query, rotations).to(qkv.dtype)
 
     def attention(self, query: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
         """Causal attention of each token over its sequence's blocks, as [tokens, heads * head_dim]."""
@@ -137,9 +138,15 @@ def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+def rotate(x: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    """RoPE of [tokens, heads, head_dim], in fp32. `rotations` is [tokens, rotary_dim]: cosines, then sines.
+
+    Only each head's first `rotary_dim` dimensions are rotated, which may be none.
+    """
+    half = rotations.shape[1] // 2
+    cos, sin = rotations[:, None].split([half, half], dim=-1)
+    first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _padded_attention(

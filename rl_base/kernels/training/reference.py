@@ -32,7 +32,7 @@ class AttentionInputs(NamedTuple):
     qkv: torch.Tensor  # [own nodes, kv_heads, queries of each + 2, head_dim]: its queries, the key, the value
     borrowed: torch.Tensor  # [borrowed nodes, kv_heads, 2, head_dim]: the key and the value, as they were in `qkv`
     qk_norm: torch.Tensor | None  # [2, head_dim]: the weights for queries and for keys
-    rotations: torch.Tensor  # [all nodes, head_dim]: cosines, then sines
+    rotations: torch.Tensor  # [all nodes, rotary_dim], as `rotate` takes
     ends: torch.Tensor  # [all nodes]: where each one's subtree ends
     eps: float
 
@@ -162,8 +162,7 @@ def _split_heads(inputs: AttentionInputs) -> tuple[torch.Tensor, torch.Tensor, t
     if qk_norm is not None:
         query = F.rms_norm(query.float(), query.shape[2:], qk_norm[0].float(), eps)
         key = F.rms_norm(key.float(), key.shape[2:], qk_norm[1].float(), eps)
-    cos, sin = rotations[:, None].chunk(2, dim=-1)
-    query, key = rotate(query, cos[len(borrowed) :], sin[len(borrowed) :]), rotate(key, cos, sin)
+    query, key = rotate(query, rotations[len(borrowed) :]), rotate(key, rotations)
     query, key, value = (_heads_first(heads.to(qkv.dtype), len(ends)) for heads in (query, key, value))
     return query, key, value
 

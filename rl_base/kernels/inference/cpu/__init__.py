@@ -17,17 +17,19 @@ class CpuKernels(Kernels):
     def __init__(self, library: Library) -> None:
         self._library = library
 
-    def fuse(self, layers: list[DenseLayer], eps: float, rotations: torch.Tensor) -> Layers | None:
+    def fuse(self, layers: list[DenseLayer], eps: float) -> Layers | None:
         """Between kernels Python finds the caches flushed by the weights, which costs a tenth of a decode step."""
         matrices = [part for part in layers[0] if isinstance(part, PanelMatrix) and part.inputs % 2 == 0]
         if len(matrices) < 4:  # an odd row of bf16 needs padding
             return None
-        (qkv, attention_output, _, down), table = matrices, _addresses([part for layer in layers for part in layer])
+        qkv, attention_output, _, down = matrices
+        rotary_dims = torch.tensor([layer.rotations.shape[1] for layer in layers])
+        table = torch.column_stack([torch.stack([_addresses(list(layer)) for layer in layers]), rotary_dims])
 
         def run(residual: torch.Tensor, batch: StepBatch, cache: list[LayerCache]) -> torch.Tensor:
             update, heads = torch.empty_like(residual), attention_output.inputs // cache[0].values.shape[3]
             blocks = _addresses([layer.keys for layer in cache]), _addresses([layer.values for layer in cache])
-            model = (table, len(layers), qkv.inputs, down.inputs, float(eps), rotations)
+            model = (table, len(layers), qkv.inputs, down.inputs, float(eps))
             self._library("dense_layers", residual, update, *model, *blocks, *_paged(heads, cache[0], batch))
             return update
 
@@ -67,7 +69,7 @@ class CpuKernels(Kernels):
         _, kv_heads, _, head_dim = cache.values.shape
         query = qkv.new_empty(len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
         paged = (cache.keys, cache.values, *_paged(query.shape[1], cache, batch))
-        self._library("rope_and_cache", query, qkv, qk_norm, float(eps), rotations, *paged)
+        self._library("rope_and_cache", query, qkv, qk_norm, float(eps), rotations, rotations.shape[1], *paged)
         return query
 
     def attention(self, query: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:

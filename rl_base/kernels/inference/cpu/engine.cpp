@@ -75,7 +75,7 @@ struct Paged {
         Size tokens, Size table_width, Size heads, Size kv_heads, Size head_dim, Size block_size
 #define PAGED_ARGUMENTS keys, values, positions, sequences, block_table, tokens, table_width, heads, kv_heads, head_dim, block_size
 
-KERNEL void rope_and_cache(Element* query, const Element* qkv, const Element* qk_norm, double eps, const float* rotations, PAGED_PARAMETERS) {
+KERNEL void rope_and_cache(Element* query, const Element* qkv, const Element* qk_norm, double eps, const float* rotations, Size rotary_dim, PAGED_PARAMETERS) {
     const Paged cache{PAGED_ARGUMENTS};
 #pragma omp parallel if (tokens > 8)
     {
@@ -89,7 +89,7 @@ KERNEL void rope_and_cache(Element* query, const Element* qkv, const Element* qk
                 const bool is_key = h >= heads;
                 if (qk_norm) normalize(head.values, in, qk_norm + is_key * head_dim, head_dim, eps);
                 else convert(head.values, in, head_dim);
-                rotate(is_key ? key : query + (token * heads + h) * head_dim, head.values, rotations + position * head_dim, head_dim, 1, 1);
+                rotate(is_key ? key : query + (token * heads + h) * head_dim, head.values, rotations + position * rotary_dim, rotary_dim, head_dim, 1, 1);
                 if (!is_key) continue;
                 const Size offset = cache.offset(token, position, h - heads);
                 for (Size d = 0; d < head_dim; d++) memcpy(keys + offset + d * block_size + slot, key + d, sizeof(Element));
@@ -190,10 +190,12 @@ KERNEL void attention(Element* out, const Element* query, PAGED_PARAMETERS) {
 struct DenseLayer {
     const Element *attention_norm, *qkv_bias, *qk_norm, *mlp_norm;
     const Word *qkv, *attention_output, *gate_up, *down;
+    const float* rotations;
+    Size rotary_dim;
 };
 
 // `keys` and `values` are tables of each layer's blocks here. `update` ends as what the last layer adds to `residual`.
-KERNEL void dense_layers(Element* residual, Element* update, const DenseLayer* layers, Size count, Size hidden, Size ffn, double eps, const float* rotations, PAGED_PARAMETERS) {
+KERNEL void dense_layers(Element* residual, Element* update, const DenseLayer* layers, Size count, Size hidden, Size ffn, double eps, PAGED_PARAMETERS) {
     Element **all_keys = (Element**)keys, **all_values = (Element**)values;
     const Size attended = heads * head_dim, qkv = attended + 2 * kv_heads * head_dim;
     const Scratch wide_memory(tokens * most(qkv, 2 * ffn) / PER_WORD), narrow_memory(tokens * most(most(hidden, attended), ffn) / PER_WORD);
@@ -207,7 +209,7 @@ KERNEL void dense_layers(Element* residual, Element* update, const DenseLayer* l
 #pragma omp parallel for
             for (Size token = 0; token < tokens; token++) add_to(wide + token * qkv, layer.qkv_bias, qkv);
         }
-        rope_and_cache(narrow, wide, layer.qk_norm, eps, rotations, PAGED_ARGUMENTS);
+        rope_and_cache(narrow, wide, layer.qk_norm, eps, layer.rotations, layer.rotary_dim, PAGED_ARGUMENTS);
         attention(wide, narrow, PAGED_ARGUMENTS);
         linear(update, (Word*)wide, layer.attention_output, tokens, hidden, attended / PER_WORD);
         add_rms_norm(narrow, residual, update, layer.mlp_norm, tokens, hidden, eps);

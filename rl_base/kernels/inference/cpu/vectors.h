@@ -192,15 +192,17 @@ INLINE void apply_gate(Element* out, const Element* gate_up, Size width) {
     }
 }
 
-// Rotary embedding of one head, times `scale`. `rotation` is cosines then sines; direction -1 undoes it.
+// Rotary embedding of a head's first `rotary_dim` dimensions; the whole head is multiplied by `scale`.
+// `rotation` is cosines then sines; direction -1 undoes it.
 template <class To, class From>
-INLINE void rotate(To* to, const From* from, const float* rotation, Size head_dim, float direction, float scale) {
-    for (Size half = head_dim / 2, i = 0; i < half; i += LANES) {
+INLINE void rotate(To* to, const From* from, const float* rotation, Size rotary_dim, Size head_dim, float direction, float scale) {
+    for (Size half = rotary_dim / 2, i = 0; i < half; i += LANES) {
         Vector first = load(from + i, half - i), second = load(from + half + i, half - i);
         Vector cos = load(rotation + i, half - i), sin = load(rotation + half + i, half - i) * direction;
         store(to + i, (first * cos - second * sin) * scale, half - i);
         store(to + half + i, (second * cos + first * sin) * scale, half - i);
     }
+    for (Size i = rotary_dim; i < head_dim; i += LANES) store(to + i, load(from + i, head_dim - i) * scale, head_dim - i);
 }
 
 // Transposes LANES x LANES words. Interleaving the two halves of the rows, log2(LANES) times over, does that.

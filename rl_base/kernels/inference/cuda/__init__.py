@@ -41,7 +41,7 @@ class TritonKernels(Kernels):
         query = qkv.new_empty(len(qkv), heads, head_dim)
         tensors = (query, cache.keys, cache.values, qkv, qk_norm, rotations)
         places = (batch.positions, batch.sequences, batch.block_table, batch.block_table.shape[1])
-        sizes = (heads, kv_heads, head_dim, block_size, triton.next_power_of_2(head_dim // 2))
+        sizes = (heads, kv_heads, head_dim, rotations.shape[1], block_size, triton.next_power_of_2(head_dim // 2))
         rope_and_cache[len(qkv), heads + kv_heads](*tensors, *places, eps, *sizes, num_warps=1)
         return query
 

@@ -23,36 +23,54 @@ def rope_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ):
     """A program rotates one token's query or key head. One that has a key also stores its value."""
-    HALF: tl.constexpr = HEAD_DIM // 2
-    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, LANES)
-    position, real = tl.load(positions + token), dims < HALF
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims
-    first = tl.load(source, mask=real, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, mask=real, other=0.0).to(tl.float32)
+    token, head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, LANES)
+    position, real = tl.load(positions + token), lanes < HEAD_DIM // 2
+    first_dims, second_dims = _paired_dims(lanes, HEAD_DIM, ROTARY_DIM)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    first = tl.load(source + first_dims, mask=real, other=0.0).to(tl.float32)
+    second = tl.load(source + second_dims, mask=real, other=0.0).to(tl.float32)
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 0) / HEAD_DIM + eps)
-        weight = qk_norm + tl.where(head < HEADS, 0, HEAD_DIM) + dims
-        first *= scale * tl.load(weight, mask=real).to(tl.float32)
-        second *= scale * tl.load(weight + HALF, mask=real).to(tl.float32)
-    rotation = rotations + position * HEAD_DIM + dims
-    cos, sin = tl.load(rotation, mask=real), tl.load(rotation + HALF, mask=real)
-    first, second = first * cos - second * sin, second * cos + first * sin
+        weight = qk_norm + tl.where(head < HEADS, 0, HEAD_DIM)
+        first *= scale * tl.load(weight + first_dims, mask=real).to(tl.float32)
+        second *= scale * tl.load(weight + second_dims, mask=real).to(tl.float32)
+    if ROTARY_DIM > 0:
+        cos, sin = _load_rotation(rotations + position * ROTARY_DIM, lanes, real, ROTARY_DIM)
+        first, second = first * cos - second * sin, second * cos + first * sin
     if head < HEADS:
-        rotated = query + (token * HEADS + head) * HEAD_DIM + dims
-        tl.store(rotated, first, mask=real)
-        tl.store(rotated + HALF, second, mask=real)
+        rotated = query + (token * HEADS + head) * HEAD_DIM
+        tl.store(rotated + first_dims, first, mask=real)
+        tl.store(rotated + second_dims, second, mask=real)
     else:
         block = tl.load(block_table + tl.load(sequences + token) * table_width + position // BLOCK_SIZE)
         start, slot = (block.to(tl.int64) * KV_HEADS + head - HEADS) * (BLOCK_SIZE * HEAD_DIM), position % BLOCK_SIZE
-        key, value = keys + start + dims * BLOCK_SIZE + slot, values + start + slot * HEAD_DIM + dims
-        tl.store(key, first, mask=real)
-        tl.store(key + HALF * BLOCK_SIZE, second, mask=real)
-        tl.store(value, tl.load(source + KV_HEADS * HEAD_DIM, mask=real), mask=real)
-        tl.store(value + HALF, tl.load(source + KV_HEADS * HEAD_DIM + HALF, mask=real), mask=real)
+        tl.store(keys + start + slot + first_dims * BLOCK_SIZE, first, mask=real)
+        tl.store(keys + start + slot + second_dims * BLOCK_SIZE, second, mask=real)
+        value, cached = source + KV_HEADS * HEAD_DIM + lanes, values + start + slot * HEAD_DIM + lanes
+        tl.store(cached, tl.load(value, mask=real), mask=real)
+        tl.store(cached + HEAD_DIM // 2, tl.load(value + HEAD_DIM // 2, mask=real), mask=real)
+
+
+@triton.jit
+def _paired_dims(lanes, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr):
+    """The two dimensions of a head that each lane holds: first the pairs that rotate, then the rest in two halves."""
+    first, second = lanes, lanes + HEAD_DIM // 2
+    if ROTARY_DIM > 0 and ROTARY_DIM < HEAD_DIM:
+        rotates, shifted = lanes < ROTARY_DIM // 2, lanes + ROTARY_DIM // 2
+        first, second = tl.where(rotates, first, shifted), tl.where(rotates, shifted, second)
+    return first, second
+
+
+@triton.jit
+def _load_rotation(rotation, lanes, real, ROTARY_DIM: tl.constexpr):
+    """Each lane's cosine and sine, of an angle of 0 for the dimensions that do not rotate."""
+    rotates = real & (lanes < ROTARY_DIM // 2)
+    return tl.load(rotation + lanes, rotates, 1.0), tl.load(rotation + ROTARY_DIM // 2 + lanes, rotates, 0.0)
 
 
 @_for_any_step

@@ -43,7 +43,7 @@ class CpuKernels(Kernels):
         return _SwiGlu.apply(self._library, gate_up.contiguous())
 
     def attend(self, inputs: AttentionInputs) -> tuple[torch.Tensor, torch.Tensor]:
-        sizes = nodes, borrowed, heads, _, head_dim = _attention_sizes(inputs)
+        sizes = nodes, borrowed, heads, _, head_dim, _ = _attention_sizes(inputs)
         output = inputs.qkv.new_empty(nodes - borrowed, heads, head_dim)
         normalizers = torch.empty(heads, nodes - borrowed)
         self._library("tree_attention", output, normalizers, *inputs[:-1], float(inputs.eps), *sizes)
@@ -105,6 +105,6 @@ class _SwiGlu(torch.autograd.Function):
         return None, of_gate_up
 
 
-def _attention_sizes(inputs: AttentionInputs) -> tuple[int, int, int, int, int]:
+def _attention_sizes(inputs: AttentionInputs) -> tuple[int, ...]:
     _, kv_heads, slots, head_dim = inputs.qkv.shape
-    return len(inputs.ends), len(inputs.borrowed), kv_heads * (slots - 2), kv_heads, head_dim
+    return len(inputs.ends), len(inputs.borrowed), kv_heads * (slots - 2), kv_heads, head_dim, inputs.rotations.shape[1]

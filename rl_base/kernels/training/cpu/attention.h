@@ -29,14 +29,14 @@ struct Tree {
     const Element *qkv, *qk_norm;
     const int64_t* ends;
     const float* rotations;
-    Size nodes, borrowed, heads, kv_heads, head_dim, width;  // the first `borrowed` nodes have no queries
+    Size nodes, borrowed, heads, kv_heads, head_dim, rotary_dim, width;  // the first `borrowed` nodes have no queries
     float scale, eps;
     Scratch key_memory, value_memory, word_memory;
     Element *keys, *values;  // [kv_heads, nodes, width], the keys rotated
     Word* weighted;          // the keys or the values again, each node's in words with the next node's
 
-    Tree(const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, float eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, bool weights_keys)
-        : qkv(qkv), qk_norm(qk_norm), ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
+    Tree(const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, float eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, Size rotary_dim, bool weights_keys)
+        : qkv(qkv), qk_norm(qk_norm), ends(ends), rotations(rotations), nodes(nodes), borrowed(borrowed), heads(heads), kv_heads(kv_heads), head_dim(head_dim), rotary_dim(rotary_dim),
           width(round_up(head_dim, LANES)), scale(1 / sqrtf(head_dim)), eps(eps), key_memory(kv_heads * nodes * width),
           value_memory(kv_heads * nodes * width), word_memory(kv_heads * nodes * width), keys((Element*)key_memory.values),
           values((Element*)value_memory.values), weighted((Word*)word_memory.values) {
@@ -75,18 +75,18 @@ struct Tree {
     // Norms and rotates a head, and scales it if it is a query.
     template <class To>
     void prepare(To* to, const Element* head, Kind kind, Size node) const {
-        const float *rotation = rotations + node * head_dim, factor = kind == QUERY ? scale : 1;
-        if (!qk_norm) return rotate(to, head, rotation, head_dim, 1, factor);
+        const float *rotation = rotations + node * rotary_dim, factor = kind == QUERY ? scale : 1;
+        if (!qk_norm) return rotate(to, head, rotation, rotary_dim, head_dim, 1, factor);
         float normed[width];
         normalize(normed, head, qk_norm + kind * head_dim, head_dim, eps);
-        rotate(to, normed, rotation, head_dim, 1, factor);
+        rotate(to, normed, rotation, rotary_dim, head_dim, 1, factor);
     }
 
     // It overwrites `of_prepared`, and adds to `of_norm`, which is [2, width].
     void prepare_backward(Element* of_head, float* of_norm, float* of_prepared, const Element* head, Kind kind, Size node) const {
-        const float *rotation = rotations + node * head_dim, factor = kind == QUERY ? scale : 1;
-        if (!qk_norm) return rotate(of_head, of_prepared, rotation, head_dim, -1, factor);
-        rotate(of_prepared, of_prepared, rotation, head_dim, -1, factor);
+        const float *rotation = rotations + node * rotary_dim, factor = kind == QUERY ? scale : 1;
+        if (!qk_norm) return rotate(of_head, of_prepared, rotation, rotary_dim, head_dim, -1, factor);
+        rotate(of_prepared, of_prepared, rotation, rotary_dim, head_dim, -1, factor);
         normalize_backward(of_head, of_norm + kind * width, of_prepared, head, qk_norm + kind * head_dim, head_dim, eps);
     }
 
@@ -145,8 +145,8 @@ struct Tree {
 };
 
 // `normalizers` is [heads, own nodes]: the log-sum-exp of each query's scores.
-KERNEL void tree_attention(Element* out, float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, false);
+KERNEL void tree_attention(Element* out, float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, Size rotary_dim) {
+    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, rotary_dim, false);
 #pragma omp parallel
     {
         Scratch rows(QUERIES * tree.width), queries(tree.width * QUERIES), sums(tree.width * QUERIES), scores(KEYS * QUERIES);
@@ -190,8 +190,8 @@ KERNEL void tree_attention(Element* out, float* normalizers, const Element* qkv,
     }
 }
 
-KERNEL void tree_attention_backward(Element* of_qkv, Element* of_borrowed_kv, Element* of_qk_norm, const Element* of_out, const Element* out, const float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim) {
-    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, true);
+KERNEL void tree_attention_backward(Element* of_qkv, Element* of_borrowed_kv, Element* of_qk_norm, const Element* of_out, const Element* out, const float* normalizers, const Element* qkv, const Element* borrowed_kv, const Element* qk_norm, const float* rotations, const int64_t* ends, double eps, Size nodes, Size borrowed, Size heads, Size kv_heads, Size head_dim, Size rotary_dim) {
+    const Tree tree(qkv, borrowed_kv, qk_norm, rotations, ends, eps, nodes, borrowed, heads, kv_heads, head_dim, rotary_dim, true);
     const Size width = tree.width, tasks = heads * tree.tiles(), threads = least(omp_get_max_threads(), tasks);
     // Each thread takes a fixed run of (head, tile) pairs, and sums for the keys and values in a buffer of its own.
     struct Share {

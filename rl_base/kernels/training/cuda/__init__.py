@@ -109,7 +109,8 @@ def _programs(heads: torch.Tensor) -> int:
 def _split_arguments(heads: torch.Tensor, first_node: int, inputs: AttentionInputs) -> tuple[Any, ...]:
     nodes, kv_heads, slots, head_dim = heads.shape
     width = triton.next_power_of_2(head_dim)
-    sizes = (nodes * kv_heads * slots, kv_heads, slots - 2, head_dim // 2, _HEAD_VALUES // width, width // 2)
+    sizes: tuple[int, ...] = (nodes * kv_heads * slots, kv_heads, slots - 2, head_dim // 2, inputs.rotations.shape[1])
+    sizes += (_HEAD_VALUES // width, width // 2)
     return heads, inputs.qk_norm, inputs.rotations[first_node:], float(inputs.eps), *sizes
 
 

@@ -10,6 +10,8 @@ are each [nodes, heads, 2 * HALF]. Borrowed nodes have a GROUP of 0.
 import triton
 import triton.language as tl
 
+from rl_base.kernels.inference.cuda.attention import _load_rotation, _paired_dims
+
 _for_any_nodes = triton.jit(do_not_specialize=["count"])
 
 
@@ -25,21 +27,26 @@ def split_heads(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
     """Values stay where they are."""
     rows, groups, slots = _locate(GROUP, ROWS)
     is_query, is_key = (rows < count) & (slots < GROUP), (rows < count) & (slots == GROUP)
-    first, second = _load_halves(qkv, rows, is_query | is_key, HALF, LANES)
+    first, second = _load_halves(qkv, rows, is_query | is_key, HALF, ROTARY_DIM, LANES)
     if qk_norm is not None:
         scale = _inverse_rms(first, second, eps, HALF)
-        first_weight, second_weight = _load_halves(qk_norm, is_key.to(tl.int32), is_query | is_key, HALF, LANES)
+        first_weight, second_weight = _load_halves(
+            qk_norm, is_key.to(tl.int32), is_query | is_key, HALF, ROTARY_DIM, LANES
+        )
         first, second = first * scale * first_weight, second * scale * second_weight
-    cos, sin = _load_halves(rotations, groups // KV_HEADS, is_query | is_key, HALF, LANES)
-    first, second = first * cos - second * sin, second * cos + first * sin
-    _store_halves(query, first, second, groups * GROUP + slots, is_query, HALF, LANES)
-    _store_halves(key, first, second, groups, is_key, HALF, LANES)
+    if ROTARY_DIM > 0:
+        rotation = rotations + (groups // KV_HEADS).to(tl.int64) * ROTARY_DIM
+        cos, sin = _load_rotation(rotation, tl.arange(0, LANES)[None, :], is_query | is_key, ROTARY_DIM)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    _store_halves(query, first, second, groups * GROUP + slots, is_query, HALF, ROTARY_DIM, LANES)
+    _store_halves(key, first, second, groups, is_key, HALF, ROTARY_DIM, LANES)
 
 
 @_for_any_nodes
@@ -57,6 +64,7 @@ def split_heads_backward(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ):
@@ -64,26 +72,30 @@ def split_heads_backward(
     rows, groups, slots = _locate(GROUP, ROWS)
     is_query, is_key = (rows < count) & (slots < GROUP), (rows < count) & (slots == GROUP)
     is_value = (rows < count) & (slots > GROUP)
-    of_first, of_second = _load_halves(of_value, groups, is_value, HALF, LANES)
-    _store_halves(of_qkv, of_first, of_second, rows, is_value, HALF, LANES)
+    of_first, of_second = _load_halves(of_value, groups, is_value, HALF, ROTARY_DIM, LANES)
+    _store_halves(of_qkv, of_first, of_second, rows, is_value, HALF, ROTARY_DIM, LANES)
 
-    of_first, of_second = _load_halves(of_query, groups * GROUP + slots, is_query, HALF, LANES)
-    of_keys_first, of_keys_second = _load_halves(of_key, groups, is_key, HALF, LANES)
+    of_first, of_second = _load_halves(of_query, groups * GROUP + slots, is_query, HALF, ROTARY_DIM, LANES)
+    of_keys_first, of_keys_second = _load_halves(of_key, groups, is_key, HALF, ROTARY_DIM, LANES)
     of_first, of_second = of_first + of_keys_first, of_second + of_keys_second  # one of each pair is zero
-    cos, sin = _load_halves(rotations, groups // KV_HEADS, is_query | is_key, HALF, LANES)
-    of_first, of_second = of_first * cos + of_second * sin, of_second * cos - of_first * sin
+    if ROTARY_DIM > 0:
+        rotation = rotations + (groups // KV_HEADS).to(tl.int64) * ROTARY_DIM
+        cos, sin = _load_rotation(rotation, tl.arange(0, LANES)[None, :], is_query | is_key, ROTARY_DIM)
+        of_first, of_second = of_first * cos + of_second * sin, of_second * cos - of_first * sin
     if qk_norm is not None:
-        first, second = _load_halves(qkv, rows, is_query | is_key, HALF, LANES)
+        first, second = _load_halves(qkv, rows, is_query | is_key, HALF, ROTARY_DIM, LANES)
         scale = _inverse_rms(first, second, eps, HALF)
         first, second = first * scale, second * scale
         of_norm = of_norms + tl.program_id(0).to(tl.int64) * 4 * HALF
-        _store_sums(of_norm, of_first * first, of_second * second, is_query, HALF, LANES)
-        _store_sums(of_norm + 2 * HALF, of_first * first, of_second * second, is_key, HALF, LANES)
-        first_weight, second_weight = _load_halves(qk_norm, is_key.to(tl.int32), is_query | is_key, HALF, LANES)
+        _store_sums(of_norm, of_first * first, of_second * second, is_query, HALF, ROTARY_DIM, LANES)
+        _store_sums(of_norm + 2 * HALF, of_first * first, of_second * second, is_key, HALF, ROTARY_DIM, LANES)
+        first_weight, second_weight = _load_halves(
+            qk_norm, is_key.to(tl.int32), is_query | is_key, HALF, ROTARY_DIM, LANES
+        )
         of_first, of_second = of_first * first_weight, of_second * second_weight
         along = tl.sum(of_first * first + of_second * second, 1)[:, None] / (2 * HALF)
         of_first, of_second = (of_first - first * along) * scale, (of_second - second * along) * scale
-    _store_halves(of_qkv, of_first, of_second, rows, is_query | is_key, HALF, LANES)
+    _store_halves(of_qkv, of_first, of_second, rows, is_query | is_key, HALF, ROTARY_DIM, LANES)
 
 
 @triton.jit
@@ -99,22 +111,25 @@ def _inverse_rms(first, second, eps, HALF: tl.constexpr):
 
 
 @triton.jit
-def _load_halves(heads, rows, real, HALF: tl.constexpr, LANES: tl.constexpr):
-    dims = tl.arange(0, LANES)[None, :]
-    places, mask = heads + rows.to(tl.int64) * (2 * HALF) + dims, real & (dims < HALF)
-    return tl.load(places, mask, 0.0).to(tl.float32), tl.load(places + HALF, mask, 0.0).to(tl.float32)
+def _load_halves(heads, rows, real, HALF: tl.constexpr, ROTARY_DIM: tl.constexpr, LANES: tl.constexpr):
+    lanes = tl.arange(0, LANES)[None, :]
+    first_dims, second_dims = _paired_dims(lanes, 2 * HALF, ROTARY_DIM)
+    head, mask = heads + rows.to(tl.int64) * (2 * HALF), real & (lanes < HALF)
+    return tl.load(head + first_dims, mask, 0.0).to(tl.float32), tl.load(head + second_dims, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_halves(heads, first, second, rows, real, HALF: tl.constexpr, LANES: tl.constexpr):
-    dims = tl.arange(0, LANES)[None, :]
-    places, mask = heads + rows.to(tl.int64) * (2 * HALF) + dims, real & (dims < HALF)
-    tl.store(places, first, mask)
-    tl.store(places + HALF, second, mask)
+def _store_halves(heads, first, second, rows, real, HALF: tl.constexpr, ROTARY_DIM: tl.constexpr, LANES: tl.constexpr):
+    lanes = tl.arange(0, LANES)[None, :]
+    first_dims, second_dims = _paired_dims(lanes, 2 * HALF, ROTARY_DIM)
+    head, mask = heads + rows.to(tl.int64) * (2 * HALF), real & (lanes < HALF)
+    tl.store(head + first_dims, first, mask)
+    tl.store(head + second_dims, second, mask)
 
 
 @triton.jit
-def _store_sums(head, first, second, counted, HALF: tl.constexpr, LANES: tl.constexpr):
-    dims = tl.arange(0, LANES)
-    tl.store(head + dims, tl.sum(tl.where(counted, first, 0.0), 0), dims < HALF)
-    tl.store(head + HALF + dims, tl.sum(tl.where(counted, second, 0.0), 0), dims < HALF)
+def _store_sums(head, first, second, counted, HALF: tl.constexpr, ROTARY_DIM: tl.constexpr, LANES: tl.constexpr):
+    lanes = tl.arange(0, LANES)
+    first_dims, second_dims = _paired_dims(lanes, 2 * HALF, ROTARY_DIM)
+    tl.store(head + first_dims, tl.sum(tl.where(counted, first, 0.0), 0), lanes < HALF)
+    tl.store(head + second_dims, tl.sum(tl.where(counted, second, 0.0), 0), lanes < HALF)
