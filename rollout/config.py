@@ -139,7 +139,7 @@ class RewardConfig(_Section):
         None, description="Leave the reasoning in its text. By default only in TRL's and verl's forms."
     )
     keep_stop: bool | None = Field(
-        None, description="Leave the stop string in its text. By default only in those forms and for `countdown`."
+        None, description="Leave the stop string in its text. By default only in verl's form and for `countdown`."
     )
     options: dict[str, Any] = Field({}, description="Further keywords for each call.")
 

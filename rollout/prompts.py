@@ -15,6 +15,8 @@ from rollout.trajectory import Message, Row
 _NAME = r"[^\W\d][\w -]*(?:\.\w[\w -]*)*"
 _PLACEHOLDER = re.compile(rf"\{{(\{{(?:{_NAME})?\}})\}}|(\\[a-zA-Z]+)?\{{({_NAME})\}}")
 _OBJECTS_AS_TEXT = re.compile(r"\s*\[\s*\{")
+_TOOL_KEYS = {"name", "function", "description", "parameters"}
+_TOOL_KEY = re.compile(rf"""["']({"|".join(sorted(_TOOL_KEYS))})["']\s*:""")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left by programs that cut text inside an emoji
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -44,10 +46,10 @@ class Prompter:
         if not (field := self._tools_field):
             return []
         value = cell(row, field) if self._tools_named else row.get(_spelling(field, tuple(row)))
-        meant = isinstance(value, str) and bool(_OBJECTS_AS_TEXT.match(value))
+        meant = isinstance(value, str) and bool(_OBJECTS_AS_TEXT.match(value) and _TOOL_KEY.search(value))
         if isinstance(value, str) and (meant or self._tools_named):
             value = parse_cell(value)
-        meant |= isinstance(value, list) and any(isinstance(tool, dict) for tool in value)
+        meant |= isinstance(value, list) and any(isinstance(it, dict) and it.keys() & _TOOL_KEYS for it in value)
         if not value or not (meant or self._tools_named):
             return []
         if not isinstance(value, list) or not all(tools := [_as_tool(tool) for tool in value]):

@@ -50,9 +50,8 @@ class Choice(ABC):
         sampled = ReplyText(self.vocabulary, starts_text=True).push(ids, last=True)
         if sampled != (written["message"]["content"] if "message" in written else written["text"]):
             fields["sampled_text"] = sampled
-        spelled = self.vocabulary.decode(ids) if self._request.stop else ""
-        if found := [stop for stop in self._request.stop if stop in spelled]:
-            fields["stop_reason"] = min(found, key=spelled.index)
+        if found := [stop for stop in self._request.stop if stop in sampled]:  # a special token is no part of the text
+            fields["stop_reason"] = min(found, key=sampled.index)
         return fields
 
     def token_fields(self, with_ids: bool) -> Json:

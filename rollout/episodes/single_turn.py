@@ -7,7 +7,7 @@ from typing import Any
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, RolloutConfig
 from rollout.data.columns import Columns, cell
-from rollout.endpoint import Endpoint
+from rollout.endpoint import ContextExceeded, Endpoint, RequestRefused
 from rollout.episodes.player import Assignment, Services, request_fields
 from rollout.grading.calls import Score, Scored
 from rollout.grading.forms import Task
@@ -62,10 +62,16 @@ class SingleTurnPlayer:
         prompt, tools = self._prompter.prompt(row), self._prompter.tools(row)
         messages = with_system_prompt(as_messages(prompt), self._config.system_prompt)
         request = request_fields(self._config) | ({"messages": messages} if self._config.chat else {"prompt": prompt})
-        samples = await _sample(services.endpoint, request | ({"tools": tools} if tools else {}), assignment)
+        try:
+            samples = await _sample(services.endpoint, request | ({"tools": tools} if tools else {}), assignment)
+        except RequestRefused as refusal:
+            # In a row of plain text there is nothing to refuse, so the fault is the config's.
+            if isinstance(refusal, ContextExceeded) or (isinstance(prompt, str) and not tools):
+                raise
+            return [self._refused(messages, refusal) for _ in range(assignment.episodes)]
         if not assignment.training and (versions := samples[0].turn.weight_versions):
             state = replace(state, global_step=versions[0][1])  # an evaluation is of the weights that it met
-        task = Task(row, prompt, bool(tools), list(self.table_columns), state)
+        task = Task(row, prompt, list(self.table_columns), state)
         by_grader = await all_or_cancel(
             grader.score(task, samples, services.workers, services.user_loop) for grader in self._graders
         )
@@ -76,6 +82,11 @@ class SingleTurnPlayer:
         for warning in self._variation.warnings(trajectories) if assignment.training else ():
             self._health.warn_once(warning, warning)
         return trajectories
+
+    def _refused(self, messages: list[Message], refusal: RequestRefused) -> Trajectory:
+        self._health.explain_failure("refused", "the server", cause := f"refused its task: {refusal}")
+        self._health.record_sample(failed=True)
+        return Trajectory([], messages, None, "error", error=in_brief(f"the server {cause}"))
 
     def _trajectory(self, messages: list[Message], sample: Sample, scores: dict[Grader, Score]) -> Trajectory:
         reward, error = self._total(scores)

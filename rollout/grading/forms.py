@@ -27,7 +27,6 @@ class Task:
 
     row: Row
     prompt: str | list[Message]
-    has_tools: bool
     table_columns: Sequence[str]  # those that any row has
     trainer_state: TrainerState
 
@@ -55,7 +54,9 @@ class Parameters:
 
 
 class Form(ABC):
-    sees_all: ClassVar[bool]  # unless the config says otherwise: the reasoning and the stop string too
+    # What its text has, unless the config says otherwise.
+    sees_reasoning: ClassVar[bool] = False
+    sees_stop: ClassVar[bool] = False
     may_abstain: ClassVar[bool] = False  # None means "does not apply", and not "could not be scored"
     columns: tuple[str, ...] = ()  # that it is known to read
     optional_columns: ClassVar[tuple[str, ...]] = ()
@@ -73,13 +74,13 @@ class Form(ABC):
 
     def _text(self, sample: Sample) -> str:
         reasoning, keep_stop = self._config.reasoning, self._config.keep_stop
-        return sample.text(*(self.sees_all if choice is None else choice for choice in (reasoning, keep_stop)))
+        return sample.text(
+            self.sees_reasoning if reasoning is None else reasoning, self.sees_stop if keep_stop is None else keep_stop
+        )
 
 
 class RowForm(Form):
     """`reward(completion, row)`."""
-
-    sees_all = False
 
     def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
         super().__init__(reference, parameters, config, answer_field)
@@ -105,7 +106,7 @@ class AnswerForm(RowForm):
 class TrlForm(Form):
     """A whole group by keyword, with one list for each column."""
 
-    sees_all = may_abstain = True
+    sees_reasoning = may_abstain = True
 
     def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
         super().__init__(reference, parameters, config, answer_field)
@@ -114,13 +115,13 @@ class TrlForm(Form):
     def calls(self, task: Task, samples: Sequence[Sample]) -> list[Call]:
         prompt, conversational, size, log = task.prompt, self._config.conversational, len(samples), RewardLog()
         if conversational is None:
-            conversational = task.has_tools or not isinstance(prompt, str)
+            conversational = not isinstance(prompt, str)
         if conversational and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         keywords: dict[str, Any] = {name: [task.row.get(name)] * size for name in (*task.table_columns, *task.row)}
         keywords |= {
             "prompts": [prompt] * size,
-            "completions": [[self._message(it, task)] if conversational else self._text(it) for it in samples],
+            "completions": [[self._message(it)] if conversational else self._text(it) for it in samples],
             "completion_ids": [it.turn.generation_token_ids for it in samples],
             "trainer_state": task.trainer_state,
             "log_metric": log.log_metric,
@@ -132,13 +133,11 @@ class TrlForm(Form):
             keywords["finish_reasons"] = [it.turn.finish_reason for it in samples]
         return [Call(self._reference, (), self._parameters.accepted(keywords) | self._config.options, size, log)]
 
-    def _message(self, sample: Sample, task: Task) -> Message:
-        """TRL parses a reply only where there are tools, and then a call's arguments are an object."""
-        reasoning = self._config.reasoning
-        if reasoning or (reasoning is None and not task.has_tools):
-            message: Message = {"role": "assistant", "content": self._text(sample)}
-        else:
-            stop = "" if self._config.keep_stop is False else sample.stop
+    def _message(self, sample: Sample) -> Message:
+        """As sampled, or without `reasoning` as TRL parses it. There a call's arguments are an object."""
+        message: Message = {"role": "assistant", "content": self._text(sample)}
+        if self._config.reasoning is False:
+            stop = sample.stop if self._config.keep_stop else ""
             message = sample.message | {"content": sample.message["content"] + stop}
         if calls := [call["function"] for call in sample.message.get("tool_calls", ())]:
             parsed = [{"name": it["name"], "arguments": _as_object(it["arguments"])} for it in calls]
@@ -149,7 +148,7 @@ class TrlForm(Form):
 class VerlForm(Form):
     """`compute_score` by keyword, in the singular or the plural, or a scorer of `(text, ground_truth)`."""
 
-    sees_all = True
+    sees_reasoning = sees_stop = True
     optional_columns = ("data_source", _VERL_ANSWER, "ground_truth", "extra_info")
 
     def __init__(self, reference: str, parameters: Parameters, config: RewardConfig, answer_field: str) -> None:
@@ -199,9 +198,12 @@ def recognise(name: str, parameters: Parameters) -> type[Form]:
     names, first_two = set(parameters.names), parameters.positional[:2]
     if "completions" in names or _TRL_KEYWORDS & set(first_two):
         return TrlForm
-    if first_two[1:] == ["row"]:
+    if first_two[1:] == ["row"] or (first_two[:1] == ["completion"] and name != "compute_score"):
         return RowForm
-    if names & {"solution_str", "solution_strs"} or first_two[1:] == ["ground_truth"]:
+    if first_two[1:] == ["ground_truth"] or "solution_strs" in names:
+        return VerlForm
+    # One name of verl's does not make it verl's where the other parameter may be the row.
+    if "solution_str" in names and (len(names & set(_VERL_KEYWORDS)) > 1 or name == "compute_score" or len(names) == 1):
         return VerlForm
     if parameters.take_a_pair or "completion" in names:
         return RowForm

@@ -39,6 +39,10 @@ _ALWAYS_QUICK = {"last_number", "exact_match", "countdown"}
 _READS = {
     "rollout.builtin.countdown:reward": {"keep_stop": True},
     "rollout.builtin.megatron_rewards:countdown": {"keep_stop": True, "reasoning": True},
+    **{
+        f"rollout.builtin.megatron_rewards:{outcome}": {"keep_stop": True}
+        for outcome in ("correct", "correct_with_trailing_text", "wrong", "unanswered")
+    },
 }
 _FORMS_IN_WORDS = "reward(completion, row), TRL's reward(completions, **kwargs) or verl's compute_score"
 

@@ -145,6 +145,11 @@ def test_what_is_read_as_windows_1252_is_shown_as_it_was_read(write, caplog, enc
     assert "`encoding`" in warning
 
 
+def test_the_warning_shows_what_a_stray_byte_does_to_the_rest_of_a_utf_8_file(write, caplog):
+    load(write("a.csv", "question,answer\nCapital of Colombia?,Bogotá\n".encode() + "café,1\n".encode("cp1252")))
+    assert "BogotÃ¡" in caplog.text
+
+
 @pytest.mark.parametrize("text", ["√∑∫≤", "Ã©", "\x1b[0m", "±5°", "😀", "一二三四"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_unicode_is_read_as_it_is_however_odd_it_looks(write, caplog, text, encoding):

@@ -186,7 +186,8 @@ def seen(answered, tokenizer, write, tmp_path):
         ("row", {}, "<answer>4"),
         ("row", {"keep_stop": True}, "<answer>4</answer>"),
         ("row", {"reasoning": True}, "<think>Hm</think> <answer>4"),
-        ("trl", {}, "<think>Hm</think> <answer>4</answer>"),
+        ("trl", {}, "<think>Hm</think> <answer>4"),
+        ("trl", {"keep_stop": True}, "<think>Hm</think> <answer>4</answer>"),
         ("trl", {"reasoning": False, "keep_stop": False}, "<answer>4"),
         ("verl", {}, "<think>Hm</think> <answer>4</answer>"),
     ],
@@ -223,4 +224,15 @@ async def test_a_rows_tools_are_in_the_prompt_and_rewards_see_the_calls(seen, se
     prompt = tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True)["input_ids"]
     assert served.engine.requests[-1].prompt == prompt
     parsing = add_response_schema(transformers.AutoTokenizer.from_pretrained(model))
-    assert await seen(reply, "trl", environment) == [parse_response(parsing, tokenizer.encode(reply), prompt)]
+    parsed = parse_response(parsing, tokenizer.encode(reply), prompt)
+    assert await seen(reply, "trl", environment, reasoning=False) == [parsed]
+    whole = {"role": "assistant", "content": reply.removesuffix("<|im_end|>"), "tool_calls": parsed["tool_calls"]}
+    assert await seen(reply, "trl", environment) == [whole]
+
+
+async def test_a_text_prompt_gives_text_though_its_row_has_tools(seen, write):
+    assert await seen("3", "trl", {"train": write("tools.jsonl", [{"question": "?", "tools": TOOLS}]).name}) == "3"
+
+
+async def test_a_special_token_that_is_a_stop_string_stays_out_of_the_text(seen):
+    assert await seen("4<|im_end|>", "row", {"stop": "<|im_end|>"}, keep_stop=True) == "4"

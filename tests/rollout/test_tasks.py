@@ -12,7 +12,9 @@ from megatron_rl.launch.rollout_worker import _collect
 from megatron_rl.monitors.statistics import rollout_metrics
 from rollout.collector import Collector
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.errors import TooManyUnscored
 from rollout.trajectory import Group, Trajectory, Turn
+from tests.rollout.mock_server import failure
 
 REPEATED = [{"id": number, "question": f"Task {number % 12}", "answer": 1} for number in range(120)]
 # With a holdout of 8: the four rows that release fa0658a trains on first, and those that it holds out.
@@ -90,6 +92,8 @@ async def test_the_tools_column_is_found_whatever_its_case(server, write, play, 
     [
         ("hammer, saw", {}),
         (["hammer"], {}),
+        ([{"tool": "hammer", "count": 4}], {}),
+        ('[{"tool": "hammer"}]', {}),
         (None, {}),
         (TOOLS, {"tools_field": None}),
         (TOOLS, {"prompt_template": "{question} {tools}"}),
@@ -124,3 +128,22 @@ async def test_replaced_groups_count_in_the_reward_and_the_tokens(server, write,
     metrics = rollout_metrics(1, batch.groups, [[1, -1]]) | batch.metrics
     assert metrics["mean_reward"] == metrics["dataset_mean_reward"] == metrics["reward/last_number"] == 5 / 6
     assert (metrics["tokens/generated"], metrics["rollout/count"], metrics["nonzero_groups_ratio"]) == (8, 2, 1)
+
+
+async def test_a_row_that_the_server_refuses_costs_only_its_own_samples(server, write, connected):
+    write("mixed.jsonl", [{"question": "Go", "tools": tools, "answer": 1} for tools in (TOOLS, None)])
+    server.script = lambda body, sample: failure(400, "too many tools") if "tools" in body else "1"
+    async with connected({"train": "mixed.jsonl", "shuffle": False}) as collector:
+        refused, scored = [(await collector.group(index)).trajectories for index in (0, 1)]
+        assert [it.reward for it in refused + scored] == [None, None, 1, 1]
+        assert "too many tools" in refused[0].error
+        assert collector.take_metrics()["rollout/refused"] == 2
+        with pytest.raises(TooManyUnscored, match=r"the server refused its task: .*too many tools"):
+            for index in range(2, 100, 2):
+                await collector.group(index)
+
+
+@pytest.mark.parametrize("signature", ["solution_str, example", "completion, ground_truth"])
+async def test_a_reward_of_a_text_and_a_row_may_use_one_of_verls_names(write, play, signature):
+    write("named.py", f"async def reward({signature}):\n    return float({signature.split()[1]}['answer'])\n")
+    assert [it.reward for it in await play({"train": "rows.jsonl", "reward": "named.py:reward"})] == [4, 4]
