@@ -62,4 +62,5 @@ class SharedArray:
         """Frees the prefix that `other` has too, if that is longer than what this array shares already."""
         shared = self.common_prefix(other)
         if shared > self.link.shared and self not in other.lineage():
-            self.link = Link(other, shared, self.read(shared).copy())
+            holder = next(array for array in other.lineage() if array.link.shared < shared)  # keeps chains short
+            self.link = Link(holder, shared, self.read(shared).copy())

@@ -1,5 +1,6 @@
 """What a rollout produces. Token ids are the record; text is for people and graders."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,3 +45,12 @@ class Group:
     task_id: str
     trajectories: list[Trajectory]
     task: dict[str, str] = field(default_factory=dict)  # its columns in short, for whoever reads the rollouts
+
+
+def share_prefixes(trajectories: list[Trajectory]) -> None:
+    """Stores each turn on the one before it, and an episode's first on the first of the episode before."""
+    episodes = [trajectory.turns for trajectory in trajectories if trajectory.turns]
+    for turns in [[episode[0] for episode in episodes], *episodes]:
+        for earlier, turn in itertools.pairwise(turns):
+            if not turn.stored_ids.link.shared:  # otherwise whoever made it has done this
+                turn.share_with(earlier)

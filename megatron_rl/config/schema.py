@@ -161,6 +161,9 @@ class Config(Section):
     load: Path | None = Field(None, description="A Megatron torch_dist checkpoint that gives the initial weights.")
     tensorboard: bool | Path = Field(False, description="Also log to TensorBoard: in the run's folder, or in this one.")
     replay: Path | None = Field(None, description="Another run's folder, whose rollouts are trained on with no engine.")
+    transcripts: Literal["lists", "compact"] = Field(
+        "lists", description="The form of turns under rollouts/ and eval/. `compact` stores each token once, in base64."
+    )
 
     rollout: RolloutConfig = RolloutConfig()
     grpo: GrpoConfig = GrpoConfig()

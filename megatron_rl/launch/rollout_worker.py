@@ -14,6 +14,7 @@ from rl_base.runtime.codec import Codec
 from rl_base.runtime.processes import WATCHDOG, ChildFailed
 from rl_base.runtime.terminal import log_to_terminal
 from rollout.collector import Collector
+from rollout.compact import CompactGroup
 from rollout.concurrency import all_or_cancel
 from rollout.endpoint import EndpointError
 from rollout.health import TooManyUnscored
@@ -56,7 +57,7 @@ class Collect:
 @dataclass(frozen=True)
 class Batch:
     step: int | None
-    groups: list[Group]
+    groups: list[CompactGroup]
     metrics: dict[str, int | float] = field(default_factory=dict)
 
 

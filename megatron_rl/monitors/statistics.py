@@ -64,7 +64,7 @@ def _describe_sampling(groups: list[Group]) -> Metrics:
         "truncated_ratio": _mean([episode.truncated for episode in episodes]),
         "failed_rollouts/count": sum(unscored),
         "failed_rollouts/ratio": _mean(unscored),
-        **_range("turn_length", [len(turn.generation_token_ids) for episode in episodes for turn in episode.turns]),
+        **_range("turn_length", [turn.sampled_length for episode in episodes for turn in episode.turns]),
         **_range("traj_length", [episode.sampled_length for episode in episodes]),
         **_range("num_turns", [len(episode.turns) for episode in episodes]),
         **{f"reward/{part}": parts[part] for part in sorted(parts)},

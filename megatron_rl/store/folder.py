@@ -69,11 +69,11 @@ class RunFolder:
         self.display.show_phase(phase)
 
     def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
-        write_whole(rollouts_path(self.path, step), format_groups(groups, advantages))
+        write_whole(rollouts_path(self.path, step), format_groups(groups, advantages, self.config.transcripts))
 
     def write_evaluation(self, step: int, groups: list[Group]) -> None:
         if groups:
-            write_whole(evaluation_path(self.path, step), format_groups(groups))
+            write_whole(evaluation_path(self.path, step), format_groups(groups, None, self.config.transcripts))
 
     def show_outcome(self) -> None:
         paths = [evaluation_path(self.path, step) for step in (0, self.config.steps)]

@@ -1,16 +1,20 @@
 """Trajectories as JSON Lines: the files under rollouts/ and eval/."""
 
 import json
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from megatron_rl.store.records import DamagedFile, read_metrics, read_records
-from rollout.trajectory import Group, Trajectory
+from rollout.compact import TrajectoryDecoder, encode_trajectories
+from rollout.trajectory import Group, Trajectory, share_prefixes
+from rollout.turn import Turn
 
-_TRAJECTORY = TypeAdapter(Trajectory)
+Form = Literal["lists", "compact"]  # the config's `transcripts`
+_TRAJECTORY, _TURN = TypeAdapter(Trajectory), TypeAdapter(Turn)
 
 
 def rollouts_path(run: Path, step: int) -> Path:
@@ -21,31 +25,54 @@ def evaluation_path(run: Path, step: int) -> Path:
     return run / "eval" / f"step_{step:06d}.jsonl"
 
 
-def format_groups(groups: list[Group], advantages: list[list[float]] | None = None) -> str:
-    lines = []
+def format_groups(groups: list[Group], advantages: list[list[float]] | None = None, form: Form = "lists") -> str:
+    return "".join(format_pieces(groups, advantages, form))
+
+
+def format_pieces(
+    groups: list[Group], advantages: list[list[float]] | None = None, form: Form = "lists"
+) -> Iterator[str]:
+    """The file's text, a line for each episode. It comes in small pieces, since each holds the GIL while it is made."""
     for number, group in enumerate(groups):
+        records = encode_trajectories(group.trajectories, "json")
         for member, trajectory in enumerate(group.trajectories):
-            record: dict[str, Any] = {
-                "env": group.env,
-                "task_id": group.task_id,
-                "group": group.index,
-                "reward": trajectory.reward,
-            }
+            head: dict[str, Any] = {"env": group.env, "task_id": group.task_id, "group": group.index}
+            head["reward"] = trajectory.reward
             if advantages is not None:
-                record["advantage"] = advantages[number][member]
-            record |= {"task": group.task, **_TRAJECTORY.dump_python(trajectory, mode="json")}
-            lines.append(json.dumps(record) + "\n")
-    return "".join(lines)
+                head["advantage"] = advantages[number][member]
+            head["task"] = group.task
+            if form == "compact":
+                yield json.dumps(head | next(records)) + "\n"
+            else:
+                yield from _line_of_lists(head, trajectory)
+
+
+def _line_of_lists(head: dict[str, Any], trajectory: Trajectory) -> Iterator[str]:
+    """Each turn spells out its whole context, so only one at a time is made into lists."""
+    yield json.dumps(head).removesuffix("}") + ', "turns": ['
+    for number, turn in enumerate(trajectory.turns):
+        yield (", " if number else "") + json.dumps(_TURN.dump_python(turn, mode="json"))
+    tail = _TRAJECTORY.dump_python(trajectory, mode="json", exclude={"turns", "reward"})
+    yield "], " + json.dumps(tail).removeprefix("{") + "\n"
+
+
+def read_episodes(path: Path) -> Iterator[tuple[Group, Trajectory, float | None]]:
+    """Each line in either format: its group without the episodes, its episode, and its advantage."""
+    decoders: dict[int, TrajectoryDecoder] = defaultdict(TrajectoryDecoder)
+    for number, record in read_records(path):
+        try:
+            group = Group(record["group"], record["env"], record["task_id"], [], record.get("task", {}))
+            yield group, decoders[group.index].decode(record), record.get("advantage")
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedFile(f"{path}, line {number}: not a trajectory: {error}") from error
 
 
 def read_groups(path: Path) -> list[Group]:
     groups: dict[int, Group] = {}
-    for number, record in read_records(path):
-        try:
-            first = Group(record["group"], record["env"], record["task_id"], [], record.get("task", {}))
-            groups.setdefault(first.index, first).trajectories.append(_TRAJECTORY.validate_python(record))
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedFile(f"{path}, line {number}: not a trajectory: {error}") from error
+    for group, trajectory, _ in read_episodes(path):
+        members = groups.setdefault(group.index, group).trajectories
+        members.append(trajectory)
+        share_prefixes([members[0], trajectory])
     return list(groups.values())
 
 

@@ -14,7 +14,7 @@ def write_run(tmp_path):
         ids = tokenizer.encode(text)
         return Turn([1], ids, [-0.5 * (index % 5) for index in range(len(ids))], "stop")
 
-    def write(name, steps, reply="It is 4 猫."):
+    def write(name, steps, reply="It is 4 猫.", form="lists"):
         run = tmp_path / name
         tokenizer.save_pretrained(run / "hf")
         (run / "config.yaml").write_text("model: ./gone\n")
@@ -30,7 +30,7 @@ def write_run(tmp_path):
         groups = [
             Group(index, env, "train-0", episodes, {"answer": "four"}) for index, env in enumerate(("sums", "maps"))
         ]
-        text = format_groups(groups, [[1.0, -1.0, 0.0]] * 2)
+        text = format_groups(groups, [[1.0, -1.0, 0.0]] * 2, form)
         with (run / "metrics.jsonl").open("w") as metrics:
             for step in range(1, steps + 1):
                 (run / "rollouts" / f"step_{step:06d}.jsonl").write_text(text)

@@ -9,6 +9,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from megatron_rl.cli import main
+from megatron_rl.monitors.report.episodes import sample_rollouts
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"> @PLOTLY@ \\1"
 
@@ -82,3 +83,8 @@ def test_the_page_draws_filters_and_keeps_text_as_text(write_run, browser):
     find("#lowest")[0].send_keys("0.5")
     assert [card.text.split(",")[0] for card in find(".episode")] == ["reward 1"]
     assert (browser.title, find("img"), browser.get_log("browser")) == ("run", [], [])
+
+
+def test_compact_transcripts_give_the_same_episodes(write_run):
+    lists, compact = (sample_rollouts(write_run(it, 2, form=it), {"model": "./gone"}) for it in ("lists", "compact"))
+    assert compact == lists and "".join(compact["groups"][1]["episodes"][2]["messages"][-1]["tokens"]) == "It is 4 猫."

@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -129,7 +130,7 @@ async def test_a_reply_is_not_encoded_again(tiny_model, write, build):
             (episode,) = (await collector.group(0)).trajectories
     assert episode.messages[1]["content"] == "hello"
     assert episode.turns[0].generation_token_ids == [*pieces, tokenizer.eos_token_id]
-    assert is_linear([vars(turn) for turn in episode.turns])
+    assert is_linear([asdict(turn) for turn in episode.turns])
     assert tokenizer.decode(episode.turns[1].prompt_token_ids) == tokenizer.apply_chat_template(
         episode.messages[:-1], add_generation_prompt=True, tokenize=False
     )

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from megatron_rl.store.records import DamagedFile, read_records
-from megatron_rl.store.transcripts import check_rollouts
+from megatron_rl.store.records import DamagedFile
+from megatron_rl.store.transcripts import check_rollouts, read_episodes
 from rl_base.models.files import find_files
+from rl_base.runtime.arrays import LOG_PROBS
+from rollout import Trajectory, Turn
 from rollout.shortening import both_ends
 
 _MOST_STEPS, _MOST_EVALUATIONS, _MOST_EPISODES = 40, 6, 32
@@ -45,14 +47,14 @@ def _sample_file(path: Path, budget: int, tokenizer: Tokenizer | None) -> tuple[
     """The first groups, and whether they are all that it holds."""
     groups: list[dict[str, Any]] = []
     whole = True
-    for _, members in itertools.groupby(read_records(path), key=lambda line: line[1]["group"]):
+    for group, lines in itertools.groupby(read_episodes(path), key=lambda line: line[0]):
         if budget <= 0:
             return groups, False
-        records = [record for _, record in members]
-        whole &= len(records) <= _MOST_EPISODES
-        episodes = [_episode(record, tokenizer) for record in records[:_MOST_EPISODES]]
+        members = list(lines)
+        whole &= len(members) <= _MOST_EPISODES
+        episodes = [_episode(trajectory, advantage, tokenizer) for _, trajectory, advantage in members[:_MOST_EPISODES]]
         budget -= sum(len(json.dumps(episode)) for episode in episodes) // 12  # about one token's bytes
-        task = {name: records[0].get(name) for name in ("env", "task_id", "task")}
+        task = {"env": group.env, "task_id": group.task_id, "task": group.task}
         groups.append(task | {"step": _step(path), "held_out": path.parent.name == "eval", "episodes": episodes})
     return groups, whole
 
@@ -61,18 +63,17 @@ def _step(path: Path) -> int:
     return int(path.stem.removeprefix("step_"))
 
 
-def _episode(record: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    messages = [_message(message) for message in record["messages"]]
-    turns = [_spell(turn, tokenizer) for turn in record["turns"]] if tokenizer else []
+def _episode(trajectory: Trajectory, advantage: float | None, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    messages = [_message(message) for message in trajectory.messages]
+    turns = [_spell(turn, tokenizer) for turn in trajectory.turns] if tokenizer else []
     # From the end, since a prompt may hold replies that nobody sampled. An agent may drop turns from its history.
     for message in reversed([message for message in messages if message["role"] == "assistant"]):
         texts = ["".join(turn["tokens"]) for turn in turns]
         if fitting := [index for index, text in enumerate(texts) if message["text"].strip()[:200] in text]:
             message |= turns.pop(fitting[-1])
     messages += [{"role": "assistant, in another branch", "text": "", "calls": [], **turn} for turn in turns]
-    scores = {name: record.get(name) for name in ("reward", "advantage", "reward_parts", "end_reason", "error")}
-    length = sum(len(turn["generation_token_ids"]) for turn in record["turns"])
-    return scores | {"length": length, "messages": messages}
+    scores = {name: getattr(trajectory, name) for name in ("reward", "reward_parts", "end_reason", "error")}
+    return scores | {"advantage": advantage, "length": trajectory.sampled_length, "messages": messages}
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
@@ -84,11 +85,11 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
     return {"role": str(message.get("role")), "text": text, "calls": calls}
 
 
-def _spell(turn: dict[str, Any], tokenizer: Tokenizer) -> dict[str, list[Any]]:
+def _spell(turn: Turn, tokenizer: Tokenizer) -> dict[str, list[Any]]:
     """A token that holds part of a character has no text; the one that completes it has the whole."""
     stream = DecodeStream(skip_special_tokens=False)
-    tokens = [stream.step(tokenizer, token) or "" for token in turn["generation_token_ids"]]
-    return {"tokens": tokens, "log_probs": [round(value, 2) for value in turn["generation_log_probs"]]}
+    tokens = [stream.step(tokenizer, token) or "" for token in turn.sampled_ids.tolist()]
+    return {"tokens": tokens, "log_probs": [round(value, 2) for value in turn.streams[LOG_PROBS].tolist()]}
 
 
 def _find_tokenizer(run: Path, config: dict[str, Any]) -> Tokenizer | None:
