@@ -4,7 +4,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from megatron_rl.trainer.backend import layers, model
+from megatron_rl.trainer.backend import cheap_results, feed_forward, layers, model, norms
 from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.training import choose_kernels
 from rl_base.kernels.training.cuda import TritonKernels
@@ -18,7 +18,8 @@ DTYPES = (torch.bfloat16, torch.float32)
 @pytest.fixture(params=["triton", "tuned", "reference"] if DEVICE == "cpu" else ["tuned"])
 def kernels(request, monkeypatch):
     choose = {"triton": lambda *_: TritonKernels(), "tuned": choose_kernels, "reference": lambda *_: Kernels()}
-    monkeypatch.setattr(layers, "choose_kernels", choose[request.param])
+    for module in (feed_forward, layers, norms):
+        monkeypatch.setattr(module, "choose_kernels", choose[request.param])
     # Sizes do not depend on values, and the interpreter is slow and has no bf16.
     monkeypatch.setattr(InterpretedFunction, "run", lambda _, output, *__, **___: output.zero_())
 
@@ -29,7 +30,7 @@ def saved_for_each_token(gpt, monkeypatch):
     for layer in gpt.decoder.layers:
         layer.register_forward_pre_hook(lambda layer, _: entered.append(layer.layer_number))
     gpt.decoder.final_layernorm.register_forward_pre_hook(lambda *_: entered.append(None))
-    hooks = layers.recomputing_cheap_results()
+    hooks = cheap_results.recomputing_cheap_results()
 
     def note(tensor):
         if torch.is_tensor(saved := hooks.pack_hook(tensor)):

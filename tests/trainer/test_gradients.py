@@ -10,7 +10,7 @@ import torch
 from megatron_rl.memory import sizes
 from megatron_rl.store import export
 from megatron_rl.store.initial_model import describe_model
-from megatron_rl.trainer.backend import layers, output_layer
+from megatron_rl.trainer.backend import feed_forward, layers, norms, output_layer
 from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.training.cuda import TritonKernels
 from rl_base.runtime.errors import RunFailed
@@ -55,7 +55,7 @@ def test_tree_gradients_equal_plain_ones(make_learner, tiny_model, architecture,
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
 def test_an_update_through_the_gpus_kernels(make_learner, tiny_model, monkeypatch):
-    for module in (layers, output_layer):
+    for module in (feed_forward, layers, norms, output_layer):
         monkeypatch.setattr(module, "choose_kernels", lambda *_: TritonKernels())
     reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"))
     groups, advantages = sibling_groups(reference, 0.7)

@@ -12,16 +12,11 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.trainer.backend.cheap_results import recomputing_cheap_results
 from megatron_rl.trainer.backend.dispatcher import OrderedDispatcher
-from megatron_rl.trainer.backend.layers import (
-    EmbeddingRows,
-    GatedMLP,
-    NodeContext,
-    RMSNorm,
-    Router,
-    TreeAttention,
-    recomputing_cheap_results,
-)
+from megatron_rl.trainer.backend.feed_forward import GatedMLP, Router
+from megatron_rl.trainer.backend.layers import EmbeddingRows, NodeContext, TreeAttention
+from megatron_rl.trainer.backend.norms import RMSNorm
 from megatron_rl.trainer.backend.output_layer import VocabularyShard, sampled_log_probs
 from megatron_rl.trainer.packing import PackedBatch
 from rl_base.models.architecture import Architecture

@@ -1,0 +1,56 @@
+"""A layer's second half in the trainer: a gated MLP, or a router and its experts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.mlp import MLP
+
+from megatron_rl.trainer.backend.cheap_results import cheap
+from rl_base.kernels.training import choose_kernels
+from rl_base.models.architecture import Architecture
+
+
+class Router(torch.nn.Module):
+    """Sends each token to the experts that the engine chose, since near ties would otherwise fall differently."""
+
+    def __init__(self, layer: Any, shape: Architecture) -> None:
+        super().__init__()
+        self.weight = layer.mlp.router.weight
+        self._shape = shape
+        self._replayed: torch.Tensor | None = None
+        layer.register_forward_pre_hook(self._note_routing, with_kwargs=True)
+
+    def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        probabilities = F.linear(hidden_states.flatten(0, -2), self.weight).float().softmax(-1)
+        replayed, self._replayed = self._replayed, None
+        experts = probabilities.detach().topk(self._shape.active_experts)[1] if replayed is None else replayed
+        chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
+        weights = probabilities * chosen
+        if self._shape.renormalize_routing:
+            weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
+        return weights, chosen  # in fp32, as in the engine
+
+    def _note_routing(self, layer: Any, _: Any, arguments: dict[str, Any]) -> None:
+        routing = arguments["attention_bias"].routing
+        self._replayed = None if routing is None else routing[:, layer.layer_number - 1].long()
+
+
+class GatedMLP(MLP):
+    """An expert is also given each token's routing weight."""
+
+    def forward(
+        self, hidden_states: torch.Tensor, per_token_scale: torch.Tensor | None = None, **_: Any
+    ) -> tuple[torch.Tensor, None]:
+        gate_up = self.linear_fc1(hidden_states)[0]
+        swiglu = partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)
+        gated = cheap(swiglu)
+        if per_token_scale is not None:
+            gated = _scaled(gated, per_token_scale)
+            vars(gated)["compute"] = lambda: _scaled(swiglu(), per_token_scale)
+        return self.linear_fc2(gated)
+
+
+def _scaled(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return (rows * scales[:, None]).to(rows.dtype)

@@ -1,0 +1,22 @@
+"""The trainer's norms, on our kernels."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from megatron_rl.trainer.backend.cheap_results import cheap
+from rl_base.kernels.training import choose_kernels
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        # Tells Megatron to sum this gradient over the tensor ranks, which each see other tokens.
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return cheap(partial(choose_kernels(x.device, x.dtype).rms_norm, x, self.weight, self.eps))
