@@ -25,9 +25,8 @@ import torch
 import transformers
 
 from inference_server.config import InferenceConfig
-from inference_server.engine.handoff import WeightSender
-from inference_server.engine.orders import Commit
 from inference_server.service import InferenceService
+from inference_server.weight_sink import WeightSink
 from rl_base.models.architecture import Architecture
 from rl_base.runtime.processes import Supervisor
 from tests.support.tiny_models import load_reference, reference_log_probs, write_tiny_model
@@ -79,7 +78,7 @@ class Stress:
             weights = self.models[version % 2].state_dict()
             # Recomputing keys and values makes each token a function of one version, which can be checked.
             named = [(name, weights[name]) for name in names]
-            await asyncio.to_thread(sender.send, named, Commit(version, recompute=True))
+            await asyncio.to_thread(sender.send, named, version, recompute=True)
 
     async def client(self, seed):
         draws = random.Random(seed)
@@ -202,7 +201,8 @@ def main():
         folders = [write_tiny_model(supervisor.folder / f"model{seed}", seed=seed) for seed in (0, 1)]
         config = InferenceConfig(num_blocks=BLOCKS, max_requests=args.requests)
         service = InferenceService(supervisor, "tiny", folders[0], "cpu", "fp32", config, with_trainer=True)
-        sender = WeightSender(service.engines, torch.float32, torch.device("cpu"))
+        sender = WeightSink(service.engines, torch.float32, torch.device("cpu"))
+        sender.wait_for_engines()
         service.wait_until_ready()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folders[0])
         stress = Stress(service, [load_reference(folder) for folder in folders], tokenizer, args.minutes * 60)

@@ -8,7 +8,7 @@ from rl_base.devices.names import Device, Precision
 
 
 @dataclass(frozen=True)
-class Hub:
+class RemoteCoordinator:
     """Where the coordinator takes the engines of other hosts, which must hold this run's key."""
 
     host: str
@@ -26,7 +26,7 @@ class Launch:
     socket_folder: Path  # private to this user, and removed at exit
     listener_fd: int | None  # the bound TCP socket, which the server inherits; None on a host with engines only
     bucket_fd: int | None  # shared memory for weights, which the engine inherits; None without a trainer
-    hub: Hub | None = None
+    coordinator: RemoteCoordinator | None = None
 
     @property
     def in_training(self) -> bool:

@@ -23,6 +23,13 @@ class Replicas:
     def leader_pids(self) -> list[int]:
         return [child.pid for child in self.processes[:: self.launch.config.tensor]]
 
+    def failures(self) -> dict[int, str]:
+        """Why each engine that has lost a process failed, by the pid of its first."""
+        tensor, leaders = self.launch.config.tensor, self.leader_pids
+        failed = [child for child in self.supervisor.failed if child in self.processes]
+        # Backwards, so that the first death stays: the others of its group follow from it.
+        return {leaders[self.processes.index(child) // tensor]: str(child.failure) for child in reversed(failed)}
+
     def restart(self) -> None:
         for child in self.processes:
             child.expected_to_exit = True  # or one's end would count as the failure of its tensor-parallel group

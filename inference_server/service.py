@@ -1,4 +1,4 @@
-"""Starts the server and the engine. `megatron-rl serve` and training share this path."""
+"""Starts the server and the engines. `megatron-rl serve` and training share this path."""
 
 import http.client
 import ipaddress
@@ -11,15 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from inference_server.config import InferenceConfig
-from inference_server.launch import Hub, Launch, host_and_port
+from inference_server.launch import Launch, RemoteCoordinator, host_and_port
 from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment
 from rl_base.devices.names import Device, Precision
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.processes import Supervisor
 
+__all__ = ["InferenceService", "Listener", "RemoteCoordinator", "Replicas", "check_server_config", "join_engines"]
+
+
+class Listener:
+    """The server's port. Taking it early gives clients the URL while the model is still being fetched."""
+
+    def __init__(self, config: InferenceConfig) -> None:
+        check_server_config(config)
+        self.socket = _listen(config.host, config.port)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+        self.url = f"http://{host_and_port(host, self.socket.getsockname()[1])}/v1"
+        self.api_key = api_key_from_environment()  # the children read it there too, so it is in no file and no argv
+
 
 class InferenceService:
+    """The HTTP server and this host's engines, as children of `supervisor`."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -29,23 +44,19 @@ class InferenceService:
         precision: Precision,
         config: InferenceConfig,
         with_trainer: bool = False,
-        hub: Hub | None = None,
+        coordinator: RemoteCoordinator | None = None,
+        listener: Listener | None = None,
     ) -> None:
-        check_server_config(config)
-        self._supervisor = supervisor
-        self.api_key = api_key_from_environment()  # the children read it there too, so it is in no file and no argv
+        listener = listener or Listener(config)
+        self._supervisor, self.url, self.api_key = supervisor, listener.url, listener.api_key
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with _listen(config.host, config.port) as listener:
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-            self.url = f"http://{host_and_port(host, listener.getsockname()[1])}/v1"
-            bucket_fd = anonymous_memory() if with_trainer else None
+        with listener.socket:
+            port_fd, bucket_fd = listener.socket.fileno(), anonymous_memory() if with_trainer else None
             self.launch = Launch(
-                model, model_folder, device, precision, config, supervisor.folder, listener.fileno(), bucket_fd, hub
+                model, model_folder, device, precision, config, supervisor.folder, port_fd, bucket_fd, coordinator
             )
             self.engines = self.start_engines()
-            self.server = supervisor.spawn(
-                "server", "inference_server.http.process:main", self.launch, [listener.fileno()]
-            )
+            self.server = supervisor.spawn("server", "inference_server.http.process:main", self.launch, [port_fd])
 
     def start_engines(self) -> Replicas:
         return Replicas(self._supervisor, self.launch)
@@ -72,6 +83,22 @@ class InferenceService:
         while not self.is_ready(hosts):
             self._supervisor.check()
             time.sleep(0.05)
+
+
+def join_engines(
+    supervisor: Supervisor,
+    model: str,
+    model_folder: Path,
+    device: Device,
+    precision: Precision,
+    config: InferenceConfig,
+    coordinator: RemoteCoordinator,
+) -> Replicas:
+    """Starts engines on this host for the server of another. This host's trainer gives them their weights."""
+    folder, bucket_fd = supervisor.folder, anonymous_memory()
+    return Replicas(
+        supervisor, Launch(model, model_folder, device, precision, config, folder, None, bucket_fd, coordinator)
+    )
 
 
 def check_server_config(config: InferenceConfig) -> None:

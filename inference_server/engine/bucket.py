@@ -53,3 +53,8 @@ def map_shared(fd: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     if device.type == "cuda":
         pin(buffer)
     return buffer
+
+
+def finish_copies(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -12,7 +12,7 @@ import torch
 
 from inference_server.config import EngineConfig
 from inference_server.engine.blocks import BlockPool
-from inference_server.engine.orders import CacheBudget, Release
+from inference_server.engine.commands import CacheBudget, Release
 from inference_server.engine.runner import LOGIT_ROWS, Runner
 from inference_server.engine.sampler import Draws, likeliest, sample
 from inference_server.engine.scheduler import Chunk, Scheduler
@@ -108,12 +108,12 @@ class Engine:
         self.weight_version = version
         self._scheduler.weights_changed(recompute)
 
-    def release(self, order: Release) -> None:
+    def release(self, command: Release) -> None:
         """With a pause, unfinished requests are computed again afterwards. Without, they keep the cache."""
-        if order.pause or not self.has_work:
+        if command.pause or not self.has_work:
             self._scheduler.weights_changed(recompute=True)
-            self.runner.release(order)
-            self.paused = order.pause
+            self.runner.release(command)
+            self.paused = command.pause
 
     def release_cache(self) -> None:
         """Frees the KV cache until the next request, unless one is using it."""

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 import torch
 import zmq
 
+from inference_server.engine.commands import COMMANDS, Forward, Release
 from inference_server.engine.engine import Engine, load_model
 from inference_server.engine.handoff import BucketReader, WeightReceiver
-from inference_server.engine.orders import ORDERS, Forward, Release
 from inference_server.engine.runner import Runner
 from inference_server.generation import InvalidRequest
 from inference_server.launch import EngineLaunch, Launch
@@ -57,18 +57,18 @@ def _follow(launch: Launch, model: Decoder) -> None:
     reader = budget = None
     with _explaining(launch, "start"):
         if launch.bucket_fd is not None:
-            attached = ORDERS.decode(broadcast_frame())
+            attached = COMMANDS.decode(broadcast_frame())
             reader, budget = BucketReader(launch.bucket_fd, model, attached.cuda_handle), attached.budget
         runner = Runner(model, launch.config, budget)
     while True:
-        order = ORDERS.decode(broadcast_frame())
-        with _explaining(launch, "rollout" if isinstance(order, Forward) else "refit"):
-            if isinstance(order, Forward):
-                runner.forward(order)
-            elif isinstance(order, Release):
-                runner.release(order)
+        command = COMMANDS.decode(broadcast_frame())
+        with _explaining(launch, "rollout" if isinstance(command, Forward) else "refit"):
+            if isinstance(command, Forward):
+                runner.forward(command)
+            elif isinstance(command, Release):
+                runner.release(command)
             elif reader:
-                reader.take(order)
+                reader.take(command)
 
 
 def _lead(launch: Launch, model: Decoder) -> None:
@@ -117,9 +117,9 @@ def _relay(launch: Launch, engine: Engine) -> None:
     """Owns the socket to the coordinator, so that heartbeats go out during a long step."""
     inside, outside = _socket(zmq.PAIR), _socket(zmq.DEALER)
     inside.connect(_RELAY_ADDRESS)
-    if launch.hub and launch.listener_fd is None:
-        present_key(outside, launch.hub.key)
-        outside.connect(f"tcp://{launch.hub.host}:{launch.hub.port}")
+    if launch.coordinator and launch.listener_fd is None:
+        present_key(outside, launch.coordinator.key)
+        outside.connect(f"tcp://{launch.coordinator.host}:{launch.coordinator.port}")
     else:
         outside.connect(launch.engine_address)
     outside.send(CODEC.encode(Hello(os.getpid(), engine.max_context, engine.model.shape.vocab_size, engine.pool.total)))

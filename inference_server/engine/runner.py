@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from inference_server.config import DEFAULT_MEMORY_SHARE, EngineConfig
+from inference_server.engine.commands import COMMANDS, CacheBudget, Forward, Release
 from inference_server.engine.graphs import BUCKETS, DecodeGraphs
-from inference_server.engine.orders import ORDERS, CacheBudget, Forward, Release
 from inference_server.engine.scheduler import Plan
 from inference_server.engine.sequence import Sequence
 from inference_server.model.decoder import Decoder
@@ -49,14 +49,14 @@ class Runner:
 
     def run(self, plan: Plan) -> torch.Tensor:
         """The final hidden state of each of the plan's tokens."""
-        order = Forward(_flatten(plan))
-        self._tell_group(order)
-        return self.forward(order)
+        command = Forward(_flatten(plan))
+        self._tell_group(command)
+        return self.forward(command)
 
-    def forward(self, order: Forward) -> torch.Tensor:
+    def forward(self, command: Forward) -> torch.Tensor:
         if not self._cache:
             self._allocate()
-        batch, copies = _unflatten(order.step, self._model.device)
+        batch, copies = _unflatten(command.step, self._model.device)
         if len(copies):
             sources, targets = copies.long().unbind(1)
             for layer in self._cache:
@@ -71,20 +71,20 @@ class Runner:
         layers = [layer.routing[blocks].flatten(0, 1) for layer in self._cache if layer.routing is not None]
         return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
 
-    def release(self, order: Release) -> None:
+    def release(self, command: Release) -> None:
         """Returns once all ranks have given the memory back. The next step takes the cache's again."""
-        self._tell_group(order)
+        self._tell_group(command)
         self._cache = []
-        if order.weights:
+        if command.weights:
             self._graphs, self._graphs_addresses = None, []  # they point into the weights too
             self._model.release_weights()
-        if order.weights or self._model.device.type == "cuda":  # a CPU's cache has pages of its own
+        if command.weights or self._model.device.type == "cuda":  # a CPU's cache has pages of its own
             return_freed_memory(self._model.device)
         self._model.tp_group.minimum(0)
 
-    def _tell_group(self, order: Forward | Release) -> None:
+    def _tell_group(self, command: Forward | Release) -> None:
         if self._model.tp_group.size > 1 and self._model.tp_group.rank == 0:
-            self._model.tp_group.tell(ORDERS.encode(order))
+            self._model.tp_group.tell(COMMANDS.encode(command))
 
     def _warm_up(self, step_tokens: int) -> None:
         """The largest step and each graph, on tokens in the spare block."""

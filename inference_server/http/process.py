@@ -67,8 +67,8 @@ async def _serve(launch: Launch, chat_format: ChatFormat) -> None:
     ):
         if launch.remote_client_address and api_key:
             coordinator.admit_remote_clients(launch.remote_client_address, api_key)
-        if launch.hub:
-            coordinator.admit_remote_engines(f"tcp://*:{launch.hub.port}", launch.hub.key)
+        if launch.coordinator:
+            coordinator.admit_remote_engines(f"tcp://*:{launch.coordinator.port}", launch.coordinator.key)
         server = Server(launch, chat_format, coordinator, client, api_key)
         self_test = tasks.create_task(_self_test(server, coordinator, api_key))
         drain_seconds = 0 if launch.in_training else config.drain_seconds

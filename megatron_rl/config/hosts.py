@@ -5,7 +5,7 @@ import secrets
 import socket
 
 from inference_server.config import InferenceConfig
-from inference_server.launch import Hub
+from inference_server.service import RemoteCoordinator
 from megatron_rl.config import Config
 
 
@@ -34,8 +34,8 @@ def engine_settings(config: Config) -> InferenceConfig:
     return config.inference.model_copy(update={"replicas": engines_per_host(config, on_gpus)})
 
 
-def new_hub(config: Config) -> Hub | None:
+def remote_coordinator(config: Config) -> RemoteCoordinator | None:
     if host_count(config) == 1:
         return None
     with socket.create_server(("", 0)) as probe:
-        return Hub(os.environ["MASTER_ADDR"], probe.getsockname()[1], secrets.token_hex(32))
+        return RemoteCoordinator(os.environ["MASTER_ADDR"], probe.getsockname()[1], secrets.token_hex(32))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import zmq
 
-from inference_server.engine.orders import Commit
+from inference_server.engine.commands import Commit
 from inference_server.service import InferenceService
 from megatron_rl.config import Config
-from megatron_rl.config.hosts import engine_settings, host_count, new_hub
+from megatron_rl.config.hosts import engine_settings, host_count, remote_coordinator
 from megatron_rl.launch.rollout_worker import CODEC, Batch, Collect, Connect, Refused, WorkerLaunch
 from megatron_rl.launch.stopping import StopRequest
 from megatron_rl.store.folder import RunFolder
@@ -43,7 +43,9 @@ class Rollouts:
         config = self._config
         inference = engine_settings(config).model_copy(update={"template_date": self._folder.template_date})
         model = (config.model, model_folder, config.device, config.precision)
-        self._service = InferenceService(self._supervisor, *model, inference, with_trainer=True, hub=new_hub(config))
+        self._service = InferenceService(
+            self._supervisor, *model, inference, with_trainer=True, coordinator=remote_coordinator(config)
+        )
         self._tell_worker(Connect(self._service.url))
 
     def attach(self, ranks: "Ranks", version: int, cleanup: ExitStack) -> None:
@@ -58,7 +60,7 @@ class Rollouts:
 
     @property
     def engine_busy_seconds(self) -> float:
-        return self._ranks.sender.engine_busy_seconds if self._ranks.sender else 0.0
+        return self._ranks.sender.busy_seconds if self._ranks.sender else 0.0
 
     def take(self, step: int) -> Batch:
         for ahead in range(step, min(step + self._config.rollout.lag, self._config.steps) + 1):

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from inference_server.engine.bucket import allocate_on_gpu
-from inference_server.engine.handoff import WeightSender
-from inference_server.engine.orders import Commit
-from inference_server.launch import Hub, Launch
+from inference_server.engine.commands import Commit
+from inference_server.launch import Launch, RemoteCoordinator
 from inference_server.replicas import Replicas, anonymous_memory
+from inference_server.weight_sink import WeightSink
 from megatron_rl.config import Config
 from megatron_rl.config.hosts import engine_settings
 from megatron_rl.memory.advice import trainer_advice
@@ -40,7 +40,7 @@ from rollout.trajectory import Group
 
 @dataclass(frozen=True)
 class StartEngines:
-    hub: Hub
+    coordinator: RemoteCoordinator
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Ranks:
         self.device = choose_device(config.device, self._local_rank)
         self.dtype = choose_dtype(config.precision, self.device)
         self.precision: Precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        self.sender: WeightSender | None = None
+        self.sender: WeightSink | None = None
         self._plan = plan_for(config, Architecture.read(launch.model_folder), self.device, self.dtype)
         keep_freed_memory(self.device)
         with self._phase("start"):
@@ -107,11 +107,11 @@ class Ranks:
         dist.barrier(self._orders)  # the engines size their caches once all ranks have loaded
 
     def attach_engines(self, replicas: Replicas) -> None:
-        self.sender = WeightSender(replicas, self.dtype, self.device, self._plan.cache_budget, self._gpu_buffer)
+        self.sender = WeightSink(replicas, self.dtype, self.device, self._plan.cache_budget, self._gpu_buffer)
         self._cleanup.callback(self.sender.close)
-        if replicas.launch.hub and not self._launch.rank:
-            self._share(StartEngines(replicas.launch.hub))
-        self.sender.attach()
+        if replicas.launch.coordinator and not self._launch.rank:
+            self._share(StartEngines(replicas.launch.coordinator))
+        self.sender.wait_for_engines()
 
     def update(self, order: Update, check: Callable[[], None], before_change: Callable[[], None]) -> Metrics:
         self._share(order)
@@ -162,7 +162,7 @@ class Ranks:
     def obey(self) -> None:
         while not isinstance(order := _CODEC.decode(broadcast_frame(group=self._orders)), Finish):
             if isinstance(order, StartEngines):
-                self._start_engines(order.hub)
+                self._start_engines(order.coordinator)
             elif isinstance(order, Update):
                 self.update(order, check=lambda: None, before_change=lambda: None)
             elif isinstance(order, Gather):
@@ -193,14 +193,14 @@ class Ranks:
     def _hand_off(self, order: Gather) -> None:
         with self.weights(order) as weights:
             if self.sender and order.commit:
-                self.sender.send(weights, order.commit, order.compare)
+                self.sender.send(weights, order.commit.version, order.commit.recompute, order.compare)
 
-    def _start_engines(self, hub: Hub) -> None:
+    def _start_engines(self, coordinator: RemoteCoordinator) -> None:
         if self._local_rank:
             return
         config, supervisor = self._launch.config, self._cleanup.enter_context(Supervisor())
         model = (config.model, self._launch.model_folder, config.device, config.precision)
-        launch = Launch(*model, engine_settings(config), supervisor.folder, None, anonymous_memory(), hub)
+        launch = Launch(*model, engine_settings(config), supervisor.folder, None, anonymous_memory(), coordinator)
         self.watch.child_failure = lambda: next((child.failure for child in supervisor.failed), None)
         self.attach_engines(Replicas(supervisor, launch))
 

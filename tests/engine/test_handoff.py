@@ -12,10 +12,9 @@ from inference_server.config import EngineConfig, InferenceConfig
 from inference_server.engine import bucket, runner
 from inference_server.engine.engine import Engine, load_model
 from inference_server.engine.graphs import BUCKETS
-from inference_server.engine.handoff import WeightSender
-from inference_server.engine.orders import CacheBudget, Commit, Release
 from inference_server.service import InferenceService
 from inference_server.transport.protocol import Submit
+from inference_server.weight_sink import CacheBudget, Release, WeightSink
 from rl_base.runtime.processes import Supervisor
 from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
@@ -41,7 +40,7 @@ def test_an_engine_without_weights_holds_requests_until_new_ones_come_even_where
             while not service.health()["engines"][0]["waiting"]:
                 await asyncio.sleep(0.05)
                 assert not reply.done()
-            sender.send(((name, weight.detach()) for name, weight in new.named_parameters()), Commit(1, False))
+            sender.send(((name, weight.detach()) for name, weight in new.named_parameters()), version=1)
             return await reply
 
     monkeypatch.setattr(bucket, "export_handle", Mock(side_effect=RuntimeError("operation not supported")))
@@ -49,9 +48,9 @@ def test_an_engine_without_weights_holds_requests_until_new_ones_come_even_where
         model = ("tiny", tiny_model(), "cpu", "fp32")
         service = InferenceService(supervisor, *model, InferenceConfig(tensor=2), with_trainer=True)
         budget = CacheBudget(planned=50 * BLOCK_BYTES // 2, least=0, spare=0, warm_up=True)
-        sender = WeightSender(service.engines, torch.float32, CPU, budget, torch.empty(8).as_subclass(AsIfOnGpu))
+        sender = WeightSink(service.engines, torch.float32, CPU, budget, torch.empty(8).as_subclass(AsIfOnGpu))
         with pytest.warns(UserWarning, match="CUDA IPC does not work here"):
-            sender.attach()
+            sender.wait_for_engines()
         service.wait_until_ready()
         assert service.health()["engines"][0]["total_blocks"] == 50
         reply = asyncio.run(ask_during_an_update(service, sender))

@@ -38,6 +38,7 @@ class Opened:
 
     pid: int
     on_gpu: bool
+    cache_bytes: int  # that each of its processes took
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Piece:
 @dataclass(frozen=True)
 class Bucket:
     pieces: list[Piece]
+    first: bool  # of its hand-off, which replaces any that was cut short
     compare: bool  # with the engine's weights, in place of writing them
     on_gpu: bool
 
@@ -70,10 +72,17 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Taken:
-    """The engine's answer to a bucket, a commit or a release."""
+class Numbered:
+    """An encoded bucket, commit or release. The answer repeats its number, so a late one is not taken for the next."""
 
+    number: int
+    command: bytes
+
+
+@dataclass(frozen=True)
+class Taken:
+    number: int
     busy_seconds: float
 
 
-ORDERS: Codec[Any] = Codec(Forward | Attach | Attached | Opened | Bucket | Commit | Release | Taken)
+COMMANDS: Codec[Any] = Codec(Forward | Attach | Attached | Opened | Bucket | Commit | Release | Numbered | Taken)
