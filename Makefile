@@ -1,13 +1,17 @@
 PYTHON ?= python3
-NEWEST_PYTHON ?= python3.12
+PYTHON_3_12 ?= python3.12
+NEWEST_PYTHON ?= $(PYTHON_3_12)
+LOGS ?= runs/gpu
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist worksteal
-GPU_TESTS := tests/engine/test_gpu_path.py tests/engine/test_generation.py tests/runs/test_on_gpu.py \
-	tests/trainer/test_gradients.py tests/trainer/test_kernels.py
+# pip matches these tags exactly, so each that a wheel may have is named.
+GPU_HOST := --python-version 3.12 --implementation cp \
+	$(foreach tag,_2_28 _2_27 _2_24 _2_17 2014,--platform manylinux$(tag)_x86_64)
+WHEELS := $(wildcard .whl/*.whl)
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint docs bench gpu-check
+.PHONY: setup demo test lint docs bench gpu-wheels gpu-check gpu-bench
 .PHONY: test-browser test-public-data test-layouts test-install test-oldest test-newest
 
 setup: .venv/.test-installed
@@ -40,11 +44,22 @@ docs: setup
 bench: setup
 	$(BIN)/python -m benchmarks.compare $(if $(GSM8K),--gsm8k $(GSM8K)) $(ARGS)
 
-# Needs no network: the models and prompts are random.
-gpu-check: setup
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	TEST_ON_GPU=1 $(BIN)/pytest --numprocesses 8 --dist worksteal -k "not avx and not portable" $(GPU_TESTS)
-	$(BIN)/python -m benchmarks.compare --random-model $(ARGS)
+# Run this where there is a network, and copy the checkout with .whl to the host, which takes 64 MiB.
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: $(GPU_HOST) --dest .whl \
+		--requirement benchmarks/gpu/wheels.txt
+	@mib=$$({ git ls-files -z --cached --others --exclude-standard; printf .whl; } | xargs -0 du -cm | tail -1 | cut -f1); \
+		echo "The checkout and .whl come to $$mib MiB of the 64 that can be carried"; test $$mib -lt 64
+
+# These two need no network and change nothing in PYTHON's environment. ARGS=--cpu tries them without a GPU.
+gpu-check gpu-bench: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/build/wheels)
+gpu-check gpu-bench: gpu-%: $(if $(WHEELS),build/wheels)
+	$(PYTHON) -m benchmarks.gpu.$* --logs "$(LOGS)" $(ARGS)
+
+build/wheels: $(WHEELS)
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --target $@ .whl/*.whl
 
 # Needs chromium and chromedriver.
 test-browser: setup
@@ -61,13 +76,13 @@ test-layouts: setup
 test-install: setup
 	tests/install.sh
 
-# Every lower bound in pyproject.toml, installed exactly. The Agents SDK and trl ask for newer versions than those,
-# so the former is left out and the latter comes without its dependencies.
+# Every lower bound in pyproject.toml, installed exactly. With Python 3.12, torch, Triton and megatron-core are then the
+# GPU host's. The Agents SDK and trl ask for newer versions, so the former is left out and the latter comes alone.
 test-oldest:
-	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON_3_12) -m venv --clear .venv-oldest
 	sed -n 's/^ *"\([a-zA-Z-]*\)>=\([0-9.]*\)[^"]*",$$/\1==\2/p' pyproject.toml | sort -u > .venv-oldest/oldest.txt
 	.venv-oldest/bin/pip install --quiet --requirement .venv-oldest/oldest.txt --editable . accelerate build \
-		hypothesis psutil pytest pytest-asyncio pytest-timeout pytest-xdist selenium "triton; sys_platform == 'linux'"
+		hypothesis pytest pytest-asyncio pytest-timeout pytest-xdist selenium
 	.venv-oldest/bin/pip install --quiet --no-deps trl
 	.venv-oldest/bin/$(PYTEST) --ignore tests/server/test_agents_sdk.py $(ARGS)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import rollout_rate
+from benchmarks.gpu.models import QWEN3_1_7B, write_random_model
 from benchmarks.whole_step import time_ours, time_trl
 from benchmarks.workloads import Workload, gsm8k_problems, load_workload, random_problems
 from rl_base.devices.hardware import choose_device, choose_dtype
@@ -33,7 +34,7 @@ def main() -> None:
     precision = "bf16" if choose_dtype(args.precision, device) == torch.bfloat16 else "fp32"
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
     with tempfile.TemporaryDirectory() as scratch:
-        model = _write_random_model(Path(scratch)) if args.random_model else args.model
+        model = str(write_random_model(Path(scratch), QWEN3_1_7B)) if args.random_model else args.model
         problems = random_problems() if args.random_model else gsm8k_problems(args.gsm8k)
         _say(f"{model} in {precision} on {hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         for part in args.parts:
@@ -87,17 +88,6 @@ def measure_scaling(workload: Workload) -> None:
             "all memory": large.peak_gib / small.peak_gib,
         }
         _say("      " + ", ".join(f"{what} x {ratio:.2f}" for what, ratio in ratios.items()))
-
-
-def _write_random_model(folder: Path) -> str:
-    from tests.support.tiny_models import write_tiny_model
-
-    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151936}
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-    with choose_device("auto"):  # a CPU takes a minute to draw the weights
-        write_tiny_model(folder, "qwen3", initializer_range=0.02, dtype=torch.bfloat16, **sizes, **heads)
-    torch.cuda.empty_cache()
-    return str(folder)
 
 
 def _say(text: str) -> None:

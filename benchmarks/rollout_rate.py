@@ -16,7 +16,8 @@ from inference_server.config import EngineConfig, InferenceConfig
 from inference_server.engine.engine import Engine
 from inference_server.service import InferenceService
 from inference_server.transport.protocol import Submit, Welcome
-from rl_base.devices.hardware import choose_device, choose_dtype, keep_freed_memory
+from rl_base.devices.hardware import choose_device, choose_dtype
+from rl_base.devices.memory import keep_freed_memory
 from rl_base.models.architecture import Architecture
 from rl_base.models.files import resolve_model
 from rl_base.runtime.processes import Supervisor
@@ -51,7 +52,7 @@ def rate_of_server(workload: Workload, url: str, n: int) -> float:
 
 @torch.inference_mode()
 def rate_of_engine(workload: Workload) -> float:
-    keep_freed_memory()
+    keep_freed_memory(choose_device("auto"))
     folder = resolve_model(workload.model)
     engine, tokenizer = (
         Engine.load(folder, "auto", workload.precision, EngineConfig()),

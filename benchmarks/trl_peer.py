@@ -15,8 +15,8 @@ from benchmarks.workloads import GROUP_SIZE, Workload, checksum_reward
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self, log: Path) -> None:
-        self._log = log
+    def __init__(self, log: Path, deadline: float) -> None:
+        self._log, self._deadline = log, deadline
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._began = time.perf_counter()
@@ -25,7 +25,7 @@ class Stopwatch(TrainerCallback):
         self._rollout_seconds, self._tokens = time.perf_counter() - self._began, sum(map(len, completion_ids))
         return [checksum_reward(messages[-1]["content"]) for messages in completions]
 
-    def on_step_end(self, _: Any, state: Any, *___: Any, **__: Any) -> None:
+    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._began
@@ -34,11 +34,13 @@ class Stopwatch(TrainerCallback):
         row |= {f"time/{name}": value for name, value in times.items()}
         with self._log.open("a") as log:
             print(json.dumps(row), file=log)
+        control.should_training_stop |= time.monotonic() + seconds > self._deadline
 
 
 def main(job_file: Path) -> None:
     job = json.loads(job_file.read_text())
-    workload, stopwatch = Workload(**job["workload"]), Stopwatch(job_file.with_name("metrics.jsonl"))
+    workload, stopwatch = Workload(**job["workload"]), Stopwatch(job_file.with_name("metrics.jsonl"), job["deadline"])
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, and so for each generated token
     bf16 = workload.precision == "bf16"
     settings = GRPOConfig(
         output_dir=str(job_file.with_name("trl")),

@@ -1,12 +1,15 @@
 """Times whole training steps, ours and TRL's. Each side's rate is that of its fastest step."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -30,7 +33,7 @@ class StepTiming:
 
     @property
     def rate(self) -> float:
-        return _rate(self.step)
+        return step_rate(self.step)
 
     def __str__(self) -> str:
         phases = ", ".join(f"{name} {self.step[f'time/{name}']:.1f} s" for name in ("rollout", "update", "step"))
@@ -38,41 +41,50 @@ class StepTiming:
         return f"{self.rate:.1f} tokens/s ({phases}), peak PSS {self.peak_gib:.2f} GiB{estimate}"
 
 
+def write_config(folder: Path, workload: Workload, steps: int, **settings: Any) -> Path:
+    """The run's folder is `run` beside it."""
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"question": p}) + "\n" for p in workload.prompts))
+    reward = f"{workloads.__file__}:checksum_reward"
+    rollout = {"prompts_per_step": workload.prompts_per_step, "max_tokens": workload.max_tokens}
+    config = {
+        "model": workload.model,
+        "precision": workload.precision,
+        "output_dir": str(folder / "run"),
+        "steps": steps,
+        "environments": [{"train": "prompts.jsonl", "reward": reward, "shuffle": False}],
+        "rollout": rollout | {"group_size": GROUP_SIZE},
+        "optimizer": {"lr": 1e-6},
+        "checkpoint": {"every": 0},
+        "wandb": {"mode": "offline"},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config | settings))
+    return folder / "config.yaml"
+
+
 def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "prompts.jsonl").write_text("".join(json.dumps({"question": p}) + "\n" for p in workload.prompts))
-        reward = f"{workloads.__file__}:checksum_reward"
-        rollout = {"prompts_per_step": workload.prompts_per_step, "max_tokens": workload.max_tokens}
-        config = {
-            "model": workload.model,
-            "precision": workload.precision,
-            "output_dir": str(folder / "run"),
-            "steps": steps,
-            "environments": [{"train": "prompts.jsonl", "reward": reward, "shuffle": False}],
-            "rollout": rollout | {"group_size": GROUP_SIZE},
-            "optimizer": {"lr": 1e-6},
-            "checkpoint": {"every": 0},
-            "wandb": {"mode": "offline"},
-        }
-        (folder / "config.yaml").write_text(yaml.safe_dump(config))
-        command = [*TRAIN, str(folder / "config.yaml"), *overrides]
+        command = [*TRAIN, str(write_config(folder, workload, steps)), *overrides]
         estimate = None
         if not torch.cuda.is_available():  # there it is of the GPU's memory, and the peak is the host's
             estimate = float(subprocess.check_output([*command, "--check"], text=True).split()[-1])
         finished, steps_taken = run_watched(command), read_metrics(folder / "run")[1:]
         if any(step["tokens/trained"] != step["tokens/generated"] for step in steps_taken):
             raise RuntimeError("some samples were left out of an update, so its rate would flatter us")
-        return StepTiming(max(steps_taken, key=_rate), finished.peak_gib, finished.own_peak_gib, estimate)
+        return StepTiming(max(steps_taken, key=step_rate), finished.peak_gib, finished.own_peak_gib, estimate)
 
 
-def time_trl(workload: Workload, steps: int, micro_batch: int) -> StepTiming:
+def time_trl(workload: Workload, steps: int, micro_batch: int, seconds: float = math.inf) -> StepTiming:
+    """After the first step, it starts none that would end more than `seconds` from now."""
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch) / "job.json"
-        job.write_text(json.dumps({"workload": asdict(workload), "steps": steps, "micro_batch": micro_batch}))
-        finished = run_watched([sys.executable, "-m", "benchmarks.trl_peer", str(job)], os.environ | _KEEP_FREED_MEMORY)
-        return StepTiming(max(read_metrics(job.parent), key=_rate), finished.peak_gib, finished.own_peak_gib)
+        limits = {"steps": steps, "micro_batch": micro_batch, "deadline": time.monotonic() + seconds}
+        job.write_text(json.dumps({"workload": asdict(workload), **limits}))
+        first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        command = [sys.executable, "-m", "benchmarks.trl_peer", str(job)]
+        finished = run_watched(command, os.environ | _KEEP_FREED_MEMORY | first_gpu)
+        return StepTiming(max(read_metrics(job.parent), key=step_rate), finished.peak_gib, finished.own_peak_gib)
 
 
-def _rate(step: dict[str, float]) -> float:
+def step_rate(step: dict[str, float]) -> float:
     return step["tokens/generated"] / step["time/step"]

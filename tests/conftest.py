@@ -29,3 +29,11 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+def pytest_sessionstart():
+    if os.environ.get("TEST_ON_GPU"):
+        import torch
+
+        if not torch.cuda.is_available():  # the tests would quietly pass on the CPU
+            raise pytest.UsageError("TEST_ON_GPU is set, and torch finds no GPU")

@@ -1,0 +1,79 @@
+"""The engine's kernels in bf16 at Qwen3-8B's sizes, against their torch references."""
+
+import itertools
+
+import pytest
+import torch
+
+from rl_base.kernels.inference import choose_kernels
+from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from tests.gpu.oracle import relative_error
+from tests.gpu.sizes import LONG_CONTEXT, VOCABULARY
+from tests.support.device import DEVICE
+from tests.support.kernel_cases import REFERENCE, assert_close
+
+HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    return choose_kernels(torch.device(DEVICE), torch.bfloat16)
+
+
+def normal(*shape):
+    return torch.randn(shape, device=DEVICE).bfloat16()
+
+
+def step_of(chunks, table):
+    """Each chunk is a sequence's range of positions."""
+    positions = [position for chunk in chunks for position in chunk]
+    sequences = [row for row, chunk in enumerate(chunks) for _ in chunk]
+    starts = [0, *itertools.accumulate(map(len, chunks))]
+    columns = [torch.tensor(it, dtype=torch.int32, device=DEVICE) for it in (positions, sequences, starts)]
+    return StepBatch(columns[0], columns[0], columns[1], table.int(), columns[2], max(map(len, chunks)))
+
+
+def test_long_contexts_in_a_cache_above_2_to_the_31_elements(kernels):
+    """The reference reads a small copy. On a CPU, the pages that nothing touches take no memory."""
+    width, beyond = LONG_CONTEXT // BLOCK_SIZE + 1, 2**31 // (KV_HEADS * HEAD_DIM * BLOCK_SIZE)
+    table = torch.randperm(3 * width, device=DEVICE).view(3, width)
+    first = beyond - width  # so each sequence has blocks on both sides of the limit
+    layouts = [(KV_HEADS, HEAD_DIM, BLOCK_SIZE), (KV_HEADS, BLOCK_SIZE, HEAD_DIM)]
+    small = [normal(3 * width, *layout) for layout in layouts]
+    large = [torch.empty(first + 3 * width, *layout, dtype=torch.bfloat16, device=DEVICE) for layout in layouts]
+    for whole, part in zip(large, small, strict=True):
+        whole[first:] = part
+    angles = 6 * torch.rand(width * BLOCK_SIZE, HEAD_DIM // 2, device=DEVICE)
+    rotations, qk_norm = torch.cat([angles.cos(), angles.sin()], 1), 2 + normal(2, HEAD_DIM) / 4
+
+    end = LONG_CONTEXT
+    mixed = [range(end - 150, end), range(end - 1, end), range(7, 8)]
+    for chunks in (mixed, [range(chunk.stop, chunk.stop + 1) for chunk in mixed]):
+        ours, theirs = step_of(chunks, table + first), step_of(chunks, table)
+        qkv = normal(len(ours.positions), (HEADS + 2 * KV_HEADS) * HEAD_DIM)
+        query = kernels.rope_and_cache(qkv, qk_norm, 1e-6, rotations, LayerCache(*large), ours)
+        assert_close(query, REFERENCE.rope_and_cache(qkv, qk_norm, 1e-6, rotations, LayerCache(*small), theirs))
+        for whole, part in zip(large, small, strict=True):
+            assert_close(whole[first:], part)
+        exact = REFERENCE.attention(query.float(), LayerCache(*(whole[first:].float() for whole in large)), theirs)
+        assert relative_error(kernels.attention(query, LayerCache(*large), ours), exact, dim=1) < 0.02
+
+
+def test_norm_swiglu_and_draw(kernels):
+    rows = 64
+    residual, update, weight = normal(rows, 4096), normal(rows, 4096), normal(4096)
+    found = kernels.add_rms_norm(residual.clone(), update, weight, 1e-6)
+    assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-6))
+    gate_up = normal(rows, 2 * 12288)
+    assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+
+    logits, temperatures = 3 * normal(rows, VOCABULARY), torch.tensor([0, 0.7, 1, 1], device=DEVICE).repeat(rows // 4)
+    uniforms = torch.rand(rows, dtype=torch.float64, device=DEVICE)
+    tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+    exact = (logits.double() / temperatures.masked_fill(temperatures == 0, 1)[:, None]).log_softmax(-1)
+    chosen, reached = (values.gather(1, tokens[:, None])[:, 0] for values in (exact, exact.exp().cumsum(-1)))
+    torch.testing.assert_close(log_probs.double(), chosen, atol=2e-4, rtol=0)
+    # Among so many ids, rounding can move a draw to the next one.
+    at_quantile = (reached - chosen.exp() - 1e-5 < uniforms) & (uniforms < reached + 1e-5)
+    assert torch.where(temperatures == 0, chosen == exact.amax(-1), at_quantile).all()

@@ -1,0 +1,44 @@
+"""The trainer's gradients in bf16, with heads of 128, against transformers and autograd."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from rollout.trajectory import Trajectory, Turn
+from tests.gpu.oracle import load_oracle, log_probs, relative_error
+from tests.gpu.sizes import DENSE, LONG_CONTEXT, MIXTURE, VOCABULARY
+from tests.support.updates import gradients_in, gradients_of, group_of
+from tests.trainer.conftest import make_learner as make_learner
+
+SHORT = LONG_CONTEXT // 16
+WEIGHTS = {"initializer_range": 0.05}
+QWEN3_8B = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": VOCABULARY}
+CASES = {
+    "heads_of_qwen3_8b": (DENSE | QWEN3_8B, SHORT),
+    # Two heads keep transformers' attention small.
+    "long_context": (DENSE | {"num_attention_heads": 2, "num_key_value_heads": 1}, LONG_CONTEXT),
+    # All are active, or rounding would send some tokens to another expert than transformers does.
+    "experts": (MIXTURE | {"num_experts": 4, "num_experts_per_tok": 4}, SHORT),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tree_gradients_match_transformers(make_learner, tiny_model, case):
+    (shape, context), rng = CASES[case], random.Random(0)
+    folder = tiny_model(**shape | WEIGHTS)
+    oracle, learner = load_oracle(folder), make_learner(folder, torch.bfloat16)
+    prompt, reply = rng.choices(range(256), k=context // 4), rng.choices(range(256), k=3 * context // 4)
+    replies = [reply, reply[: context // 2] + rng.choices(range(256), k=70), rng.choices(range(256), k=9)]
+    advantages, episodes, expected = [1.0, -0.5, 2.0], [], Counter()
+    for reply, advantage in zip(replies, advantages, strict=True):
+        exact = log_probs(oracle, prompt, reply)
+        episodes.append(Trajectory([Turn(prompt, reply, exact.tolist(), "stop", 1.0, [(0, 0)])], [], 0.0))
+        expected.update(gradients_of(oracle, -advantage * exact.sum() / sum(map(len, replies))))
+
+    metrics = learner.update(1, [group_of(*episodes)], [advantages])
+    found = gradients_in(learner)
+    errors = {name: relative_error(found[name], gradient) for name, gradient in expected.items()}
+    assert metrics["mean_inf_train_logprob_abs_diff"] < 0.04
+    assert max(errors.values()) < 0.06, errors
