@@ -86,7 +86,7 @@ test-oldest:
 	.venv-oldest/bin/pip install --quiet --no-deps trl
 	.venv-oldest/bin/$(PYTEST) --ignore tests/server/test_agents_sdk.py $(ARGS)
 
-# The newest megatron-core needs Python 3.12.
+# The newest megatron-core that pyproject.toml allows needs Python 3.12.
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --constraint constraints.txt --upgrade megatron-core --editable '.[test]'
