@@ -10,9 +10,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import msgpack
 
+from rl_base.runtime.arrays import COMPACT_REPLY, KEPT_IDS
 from rollout.open_files import max_server_connections
-from rollout.trajectory import Message, Turn
+from rollout.reply import Reply, take_reply
 
 RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
 BUSY_SECONDS = 600.0  # a full queue (429) drains at the pace of generation, so it gets far longer
@@ -49,12 +51,6 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Reply:
-    message: Message  # as an OpenAI client would see it: no ids
-    turn: Turn
-
-
-@dataclass(frozen=True)
 class Completion:
     replies: list[Reply]
     body: dict[str, Any]  # the server's answer without the ids
@@ -79,10 +75,14 @@ class Endpoint:
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
             if len(choices) != (body.get("n") or 1):
                 raise ValueError(f"{len(choices)} choices where {body.get('n') or 1} were asked for")
-            replies = [self._take_reply(choice, sampling) for choice in choices]
+            replies = [take_reply(choice, sampling.temperature, self.exact_tokens) for choice in choices]
+            if sampling.top_k and any(KEPT_IDS not in reply.turn.streams for reply in replies):
+                raise ValueError("no kept ids, which training under top-k needs")
         except (KeyError, TypeError, ValueError) as error:
             raise EndpointError(f"{self._url} gave an unusable answer ({error!r}): {str(answer)[:300]}") from error
-        counted = sum(len(reply.turn.generation_token_ids) for reply in replies)
+        for sibling in replies[1:]:
+            sibling.turn.share_with(replies[0].turn)
+        counted = sum(reply.turn.sampled_length for reply in replies)
         return Completion(replies, answer, counted or (answer.get("usage") or {}).get("completion_tokens", 0))
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -94,7 +94,7 @@ class Endpoint:
                     status, content = response.status, await response.read()
                     retry_after = response.headers.get("Retry-After", "")
                 if status == 200:
-                    return json.loads(content)
+                    return msgpack.unpackb(content) if response.content_type == COMPACT_REPLY else json.loads(content)
                 error = _error_from(url, status, content.decode(errors="replace"))
             except (aiohttp.ClientError, TimeoutError) as cause:
                 status, error = None, EndpointError(f"cannot reach {url}: {cause or type(cause).__name__}")
@@ -110,29 +110,13 @@ class Endpoint:
                 raise error
             await asyncio.sleep(delay)
 
-    def _take_reply(self, choice: dict[str, Any], sampling: Sampling) -> Reply:
-        """Moves the ids out of `choice`."""
-        holder = choice.get("message", choice)
-        names = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
-        recorded: list[Any] = [holder.pop(name) if self.exact_tokens else [] for name in names]
-        prompt, generated, log_probs = recorded
-        versions = [(start, version) for start, version in holder.pop("weight_versions", None) or ()]
-        kept = holder.pop("generation_kept_ids") if sampling.top_k else None
-        if len(generated) != len(log_probs):
-            raise ValueError(f"{len(generated)} token ids with {len(log_probs)} log-probabilities")
-        reason, routing = choice["finish_reason"], holder.pop("expert_routing", None)
-        turn = Turn(prompt, generated, log_probs, reason, sampling.temperature, versions, kept, routing)
-        if "message" not in choice:
-            return Reply({"role": "assistant", "content": choice["text"]}, turn)
-        extras = {key: holder[key] for key in ("reasoning_content", "tool_calls") if holder.get(key)}
-        return Reply({"role": "assistant", "content": holder.get("content") or "", **extras}, turn)
-
 
 @asynccontextmanager
 async def open_endpoint(url: str, api_key: str | None, model: str, exact_tokens: bool) -> AsyncIterator[Endpoint]:
     """`exact_tokens` marks our own server, which is reached directly. Others may lie behind the user's proxy."""
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers=headers | ({"Accept": COMPACT_REPLY} if exact_tokens else {}),
         # Idle sockets close sooner than servers close them.
         connector=aiohttp.TCPConnector(limit=max_server_connections(), keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(sock_connect=30),  # a generation may take minutes

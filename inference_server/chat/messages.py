@@ -79,17 +79,19 @@ class Message(ClientObject):
     tool_call_id: str | None = None
     prompt_token_ids: TokenIds | None = None
     generation_token_ids: TokenIds | None = None
+    # So many ids are left off the start of `prompt_token_ids`: those of the last message before it with this field.
+    shared_prompt_tokens: Annotated[int, Field(ge=0)] | None = None
 
     # A client may send back all that it was given.
     ignored = frozenset(
         {"refusal", "annotations", "parsed", "provider_specific_fields", "raw_text", "weight_versions"}
         | {"generation_log_probs", "generation_kept_ids", "prompt_log_probs", "expert_routing"}
-        | {"generated_text", "generated_length", "sampled_text", "stop_reason"}
+        | {"generated_text", "generated_length", "sampled_text", "stop_reason", "malformed_tool_call"}
     )
     # lm-eval gives each message a type, and so do clients of OpenAI's Responses API.
     unsupported: ClassVar = {"audio": (), "function_call": (), "type": ("text", "message")}
 
-    @field_validator("tool_calls", "prompt_token_ids", "generation_token_ids")
+    @field_validator("tool_calls", "prompt_token_ids", "generation_token_ids", "shared_prompt_tokens")
     @classmethod
     def _only_from_the_assistant(cls, value: Any, info: Any) -> Any:
         if value and info.data.get("role") != "assistant":

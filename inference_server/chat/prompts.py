@@ -9,7 +9,7 @@ The latest such message wins. With none, the prompt is the template's own.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from inference_server.chat.format import ChatFormat
@@ -48,8 +48,10 @@ class PromptBuilder:
 
     def build(self, messages: Sequence[Message], options: TemplateOptions, splice: bool = True) -> list[int]:
         turns: list[_SampledTurn] = []
-        for position in range(1, len(messages) if splice else 0):
-            if turn := self._sampled_turn(messages[position], messages[:position], options, turns):
+        for position, prompt in enumerate(_echoed_prompts(messages) if splice else ()):
+            if position and (
+                turn := self._sampled_turn(messages[position], prompt, messages[:position], options, turns)
+            ):
                 turns.append(turn)
         return self._prompt(messages, options, turns, self._template.text(messages, options) if turns else "")
 
@@ -63,10 +65,15 @@ class PromptBuilder:
         return self._vocabulary.with_bos(ids) if options.add_bos else ids
 
     def _sampled_turn(
-        self, message: Message, earlier: Sequence[Message], options: TemplateOptions, turns: list[_SampledTurn]
+        self,
+        message: Message,
+        prompt: list[int],
+        earlier: Sequence[Message],
+        options: TemplateOptions,
+        turns: list[_SampledTurn],
     ) -> _SampledTurn | None:
         """Conditions 1 and 2."""
-        prompt, sampled = message.prompt_token_ids, message.generation_token_ids
+        sampled = message.generation_token_ids
         if not prompt or not sampled:
             return None
         try:
@@ -111,6 +118,17 @@ class PromptBuilder:
         ids = self._vocabulary.encode(rest)
         closed_twice = turn.ended and ids and ids[0] in self._vocabulary.end_ids
         return ids[1:] if closed_twice else ids
+
+
+def _echoed_prompts(messages: Sequence[Message]) -> Iterator[list[int]]:
+    """Each message's `prompt_token_ids`, with the start that `shared_prompt_tokens` left off."""
+    earlier_ids: list[int] = []
+    for message in messages:
+        prompt = message.prompt_token_ids or []
+        if message.shared_prompt_tokens is not None:
+            prompt = earlier_ids[: message.shared_prompt_tokens] + prompt
+            earlier_ids = prompt + (message.generation_token_ids or [])
+        yield prompt
 
 
 def _says(message: Message, reply: Reply) -> bool:

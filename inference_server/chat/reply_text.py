@@ -1,9 +1,11 @@
 """Sampled ids to text, piece by piece. However the ids are split, the joined text is the same."""
 
 import codecs
+import functools
 from collections.abc import Iterable, Sequence
-from itertools import compress
 from typing import AnyStr
+
+import numpy as np
 
 from inference_server.chat.tokenizer import Vocabulary
 
@@ -20,23 +22,39 @@ class ReplyText:
         self._held = b""
         self._visible = b""
 
-    def push(self, ids: Sequence[int], last: bool) -> str:
-        spelled = [self._vocabulary.bytes_of(token) for token in ids]
-        hidden = self._vocabulary.hidden_ids
-        self._held += b"".join(spelled)
-        self._visible += b"".join(
-            (b"\0" if token in hidden else b"\1") * len(piece) for token, piece in zip(ids, spelled, strict=True)
-        )
+    def push(self, ids: Sequence[int] | np.ndarray, last: bool) -> str:
+        spellings, masks = _tables(self._vocabulary)
+        self._held += _join(spellings, ids)
+        self._visible += _join(masks, ids)
         if last:  # the engine ends a reply at the token that completes a stop string, so none comes earlier
             end = min((at for stop in self._stop if (at := self._held.find(stop)) >= 0), default=len(self._held))
         else:
             end = min((start_of_partial(self._held, stop) for stop in self._stop), default=len(self._held))
-        text = self._decoder.decode(bytes(compress(self._held[:end], self._visible)), last)
+        visible = np.frombuffer(self._held, np.uint8, end)[np.frombuffer(self._visible, bool, end)]
+        text = self._decoder.decode(visible.tobytes(), last)
         self._held, self._visible = self._held[end:], self._visible[end:]
         if text and self._strip_space:
             self._strip_space = False
             return text.removeprefix(" ")
         return text
+
+
+def spell(vocabulary: Vocabulary, ids: np.ndarray) -> str:
+    """`Vocabulary.decode` for an array."""
+    return _join(_tables(vocabulary)[0], ids).decode(errors="replace")
+
+
+@functools.lru_cache(maxsize=4)
+def _tables(vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+    """By id: the token's bytes, and for each of them whether a reply shows it. The last entry is for ids past those."""
+    spellings = [*vocabulary.token_bytes, b""]
+    shown = [b"\1" * length for length in range(vocabulary.longest_token + 1)]
+    masks = [bytes(len(it)) if token in vocabulary.hidden_ids else shown[len(it)] for token, it in enumerate(spellings)]
+    return np.array(spellings, object), np.array(masks, object)
+
+
+def _join(table: np.ndarray, ids: Sequence[int] | np.ndarray) -> bytes:
+    return b"".join(table.take(ids, mode="clip").tolist())
 
 
 def start_of_partial(text: AnyStr, marker: AnyStr) -> int:

@@ -27,7 +27,7 @@ from inference_server.generation import (
 )
 from inference_server.model.decoder import Decoder
 from inference_server.model.tensor_parallel import TensorParallelGroup
-from inference_server.transport.protocol import EngineStats, Failure, Output, Submit, Welcome
+from inference_server.transport.protocol import CompactOutput, EngineStats, Failure, Output, Submit, Welcome, output_for
 from rl_base.devices.hardware import choose_device, choose_dtype
 from rl_base.devices.names import Device, Precision
 from rl_base.kernels.inference import choose_kernels
@@ -119,7 +119,7 @@ class Engine:
         """Frees the KV cache until the next request, unless one is using it."""
         self.release(Release())
 
-    def step(self) -> list[Output | Failure]:
+    def step(self) -> list[Output | CompactOutput | Failure]:
         started = time.perf_counter()
         plan = self._scheduler.schedule()
         hidden = self.runner.run(plan)
@@ -206,8 +206,9 @@ class Engine:
             return "length"
         return None
 
-    def _report(self, sequences: list[Sequence]) -> list[Output | Failure]:
+    def _report(self, sequences: list[Sequence]) -> list[Output | CompactOutput | Failure]:
         pieces: dict[int, list[Generation]] = defaultdict(list)
+        requests: dict[int, Submit] = {}
         failed: set[int] = set()
         for sequence in sequences:
             piece, request = sequence.unsent, sequence.request
@@ -215,6 +216,7 @@ class Engine:
             if not math.isfinite(sum(piece.raw_log_probs[-1:] + piece.log_probs[-1:] + scored)):
                 failed.add(request.request_id)
             elif piece.finish_reason or request.stream:
+                requests[request.request_id] = request
                 pieces[request.request_id].append(piece)
                 sequence.unsent = Generation(index=piece.index)
                 if piece.finish_reason:
@@ -224,5 +226,5 @@ class Engine:
         for request_id in failed:
             self.abort(request_id)
         cause = f"the model's logits are not finite (weight version {self.weight_version})"
-        outputs = [Output(request_id, found) for request_id, found in pieces.items() if request_id not in failed]
+        outputs = [output_for(requests[number], found) for number, found in pieces.items() if number not in failed]
         return [*outputs, *(Failure(request_id, InferenceError.code, cause) for request_id in failed)]

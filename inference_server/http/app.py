@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 
+import msgpack
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from quart import Quart, Response, request
@@ -22,6 +23,7 @@ from inference_server.http.replies import Job, Json
 from inference_server.launch import Launch
 from inference_server.transport.client import InferenceClient
 from inference_server.transport.coordinator import Coordinator
+from rl_base.runtime.arrays import COMPACT_REPLY
 
 _INLINE_BODY_BYTES = 16 << 10  # a larger body is tokenized in a thread, so that other streams keep flowing
 
@@ -94,9 +96,10 @@ class Server:
         self._check_model(job.request.model)
         job.check_fits(max_context)
         if not job.request.stream:
-            reply = await job.whole_reply(self._client, self._model)
+            compact = request.headers.get("Accept") == COMPACT_REPLY
+            reply = await job.whole_reply(self._client, self._model, compact)
             self._metrics.reply_seconds.observe(time.monotonic() - started)
-            return _json(reply)
+            return Response(msgpack.packb(reply), content_type=COMPACT_REPLY) if compact else _json(reply)
         chunks = job.chunks(self._client, self._model)
         first = await anext(chunks)  # until now a failure can still have its own status
         self._metrics.first_chunk_seconds.observe(time.monotonic() - started)

@@ -7,10 +7,13 @@ from itertools import zip_longest
 from typing import ClassVar
 
 from inference_server.chat.format import ChatFormat
+from inference_server.chat.malformed_calls import broken_rule
+from inference_server.chat.messages import Message
 from inference_server.chat.parsers import TOOL_PARSERS, ToolCall, ToolParser
 from inference_server.chat.prompts import PromptBuilder
 from inference_server.chat.reply_text import ReplyText
 from inference_server.chat.template import ChatTemplate, TemplateOptions
+from inference_server.compact_generation import AnyGeneration, CompactGeneration
 from inference_server.generation import Generation, InvalidRequest
 from inference_server.http.errors import ApiError
 from inference_server.http.replies import LOWEST_LOG_PROB, Choice, Job, Json, refuse_hopeless_text, token_text
@@ -42,6 +45,7 @@ class ChatCompletions:
         options = TemplateOptions(request.tools or None, _switches(request, template), bool(request.add_BOS))
         characters = sum(len(message.content) for message in request.messages)
         refuse_hopeless_text(characters, self._format.vocabulary, max_context)
+        _check_shared_prompts(request.messages, max_context)
         self._builder.remember_stop_strings(request.stop)
         prompt = self._builder.build(request.messages, options, splice=request.prevent_retokenization is not False)
         choices = [_ChatChoice(request, self._format, prompt) for _ in range(request.n)]
@@ -70,6 +74,16 @@ def _may_call(request: ChatRequest) -> bool:
     return bool(request.tools) and request.tool_choice == "auto"
 
 
+def _check_shared_prompts(messages: list[Message], max_context: int) -> None:
+    available = 0
+    for position, message in enumerate(messages):
+        if (shared := message.shared_prompt_tokens) is not None:
+            if shared > (most := min(available, max_context)):
+                cause = f"is {shared}, but the message before it with this field has {most} ids to share"
+                raise ApiError.invalid(f"messages[{position}].shared_prompt_tokens", cause)
+            available = shared + len(message.prompt_token_ids or ()) + len(message.generation_token_ids or ())
+
+
 def _switches(request: ChatRequest, template: ChatTemplate) -> Json:
     switches, effort = dict(request.chat_template_kwargs), request.reasoning_effort
     if effort is not None and switches.setdefault("reasoning_effort", effort) != effort:
@@ -89,28 +103,30 @@ class _ChatChoice(Choice):
     opening_chunk: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def __init__(self, request: ChatRequest, chat_format: ChatFormat, prompt: list[int]) -> None:
-        super().__init__(request, chat_format.vocabulary, prompt)
+        with_ids = request.return_tokenized_data or bool(request.prevent_retokenization)
+        super().__init__(request, chat_format.vocabulary, prompt, with_ids)
         self._with_log_probs = request.logprobs
-        self._with_ids = request.return_tokenized_data or bool(request.prevent_retokenization)
         self._text = ReplyText(self.vocabulary, request.stop, starts_text=True)
         self._parser = chat_format.reply_parser(prompt, _may_call(request), request.tools)
         self._call_id = _tool_parser(chat_format).call_id
         self._calls = 0
+        self._may_call, self._parser_name = _may_call(request), chat_format.tool_parser
+        self._content: list[str] = []
 
-    def whole(self, generation: Generation) -> Json:
+    def whole(self, generation: CompactGeneration) -> Json:
         delta = self._delta(generation)
         for call in delta.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None, **delta}
-        return {"message": message | self.token_fields(self._with_ids), **self._outcome(generation)}
+        return {"message": message, **self._outcome(generation), **self._malformed_call(generation)}
 
     def chunk(self, piece: Generation) -> Json:
-        chunk = {"delta": self._delta(piece), **self._outcome(piece)}
-        return chunk | self.token_fields(self._with_ids) if piece.finish_reason else chunk
+        return {"delta": self._delta(piece), **self._outcome(piece), **self._malformed_call(piece)}
 
-    def _delta(self, piece: Generation) -> Json:
+    def _delta(self, piece: AnyGeneration) -> Json:
         last = piece.finish_reason is not None
         reply = self._parser.push(self._text.push(piece.token_ids, last), last)
+        self._content.append(reply.content)
         calls = [self._tool_call(call, piece.index) for call in reply.tool_calls]
         parts = {"reasoning_content": reply.reasoning, "content": reply.content, "tool_calls": calls}
         return {name: part for name, part in parts.items() if part}
@@ -122,14 +138,20 @@ class _ChatChoice(Choice):
         self._calls += 1
         return {"index": self._calls - 1, "id": self._call_id(digest), "type": "function", "function": function}
 
-    def _outcome(self, piece: Generation) -> Json:
+    def _malformed_call(self, piece: AnyGeneration) -> Json:
+        if not piece.finish_reason or not self._may_call:
+            return {}
+        rule = broken_rule("".join(self._content), self._parser_name)
+        return {"malformed_tool_call": rule} if rule else {}
+
+    def _outcome(self, piece: AnyGeneration) -> Json:
         reason = "tool_calls" if self._calls and piece.finish_reason == "stop" else piece.finish_reason
         if not self._with_log_probs:
             return {"logprobs": None, "finish_reason": reason}
         content = [
             {**self._scored(token, log_prob), "top_logprobs": [self._scored(*other) for other in others or ()]}
             for (token, log_prob), others in zip_longest(
-                zip(piece.token_ids, piece.raw_log_probs, strict=True), piece.top_log_probs
+                zip(map(int, piece.token_ids), map(float, piece.raw_log_probs), strict=True), piece.top_log_probs
             )
         ]
         return {"logprobs": {"content": content, "refusal": None}, "finish_reason": reason}

@@ -4,7 +4,8 @@ import codecs
 
 from inference_server.chat.reply_text import ReplyText
 from inference_server.chat.tokenizer import Vocabulary
-from inference_server.generation import Alternatives, Generation
+from inference_server.compact_generation import AnyGeneration, CompactGeneration
+from inference_server.generation import Alternatives
 from inference_server.http.replies import LOWEST_LOG_PROB, Choice, Job, Json, refuse_hopeless_text, token_text
 from inference_server.http.requests import CompletionRequest
 
@@ -38,20 +39,19 @@ class _TextChoice(Choice):
     def __init__(
         self, request: CompletionRequest, vocabulary: Vocabulary, prompt: list[int], given: str | list[int]
     ) -> None:
-        super().__init__(request, vocabulary, prompt)
+        super().__init__(request, vocabulary, prompt, request.return_tokenized_data)
         self._given = given
         self._echo = request.echo
         self._with_log_probs = request.logprobs is not None
-        self._with_ids = request.return_tokenized_data
         self._text = ReplyText(vocabulary, request.stop)
         self._started = False
         self._offset = 0
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def whole(self, generation: Generation) -> Json:
+    def whole(self, generation: CompactGeneration) -> Json:
         return self.chunk(generation)
 
-    def chunk(self, piece: Generation) -> Json:
+    def chunk(self, piece: AnyGeneration) -> Json:
         last = piece.finish_reason is not None
         text = self._text.push(piece.token_ids, last)
         scores: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -63,13 +63,17 @@ class _TextChoice(Choice):
             self._offset = len(prompt_text)  # OpenAI counts offsets from the prompt's start, echoed or not
             self._characters.reset()
         self._started = True
-        for position, token in enumerate(piece.token_ids if self._with_log_probs else ()):
+        for position, token in enumerate(map(int, piece.token_ids) if self._with_log_probs else ()):
             others = piece.top_log_probs[position] if piece.top_log_probs else []
-            self._score(scores, token, piece.raw_log_probs[position], others, token not in self.vocabulary.hidden_ids)
-        chunk = {"text": text, "logprobs": scores if self._with_log_probs else None}
-        return {**chunk, "finish_reason": piece.finish_reason, **(self.token_fields(self._with_ids) if last else {})}
+            visible = token not in self.vocabulary.hidden_ids
+            self._score(scores, token, float(piece.raw_log_probs[position]), others, visible)
+        return {
+            "text": text,
+            "logprobs": scores if self._with_log_probs else None,
+            "finish_reason": piece.finish_reason,
+        }
 
-    def _score_prompt(self, scores: Json, first: Generation, prompt_text: str) -> None:
+    def _score_prompt(self, scores: Json, first: AnyGeneration, prompt_text: str) -> None:
         # What the tokenizer put before the text (a BOS, a space) takes no room in it.
         self._offset = min(0, len(prompt_text) - len(self.vocabulary.decode(self.prompt)))
         self._score(scores, self.prompt[0], None, [], visible=True)

@@ -9,11 +9,15 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from inference_server.chat.reply_text import ReplyText
+import numpy as np
+
+from inference_server.chat.reply_text import ReplyText, spell
 from inference_server.chat.tokenizer import Vocabulary
+from inference_server.compact_generation import AnyGeneration, CompactGeneration
 from inference_server.generation import ContextLengthExceeded, Generation, InvalidRequest, SamplingParams
 from inference_server.http.requests import GenerationRequest
 from inference_server.transport.client import InferenceClient
+from rl_base.runtime.arrays import KEPT_IDS, LOG_PROBS, encode_array, unpad_rows
 
 Json = dict[str, Any]
 LOWEST_LOG_PROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell
@@ -27,54 +31,68 @@ class Choice(ABC):
     chunk_object: ClassVar[str]
     opening_chunk: ClassVar[Json | None] = None  # sent ahead of the first token
 
-    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, prompt: list[int]) -> None:
+    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, prompt: list[int], with_ids: bool) -> None:
         self.vocabulary = vocabulary
         self.prompt = prompt
-        self.generation = Generation()
         self._request = request
+        self._with_ids = with_ids
 
     @abstractmethod
-    def whole(self, generation: Generation) -> Json: ...
+    def whole(self, generation: CompactGeneration) -> Json: ...
 
     @abstractmethod
     def chunk(self, piece: Generation) -> Json: ...
 
-    def record(self, piece: Generation) -> None:
-        self.generation.extend(piece)
-        self.generation.cached_tokens += piece.cached_tokens
-        self.generation.prompt_log_probs += piece.prompt_log_probs
-
-    def left_out(self, written: Json) -> Json:
+    def left_out(self, generation: CompactGeneration, written: Json) -> Json:
         """What stop strings and parsers took from a whole reply. Rewards read it."""
-        ids, fields = self.generation.token_ids, {}
+        ids, fields = generation.token_ids, {}
         sampled = ReplyText(self.vocabulary, starts_text=True).push(ids, last=True)
         if sampled != (written["message"]["content"] if "message" in written else written["text"]):
             fields["sampled_text"] = sampled
-        if found := [stop for stop in self._request.stop if stop in sampled]:  # a special token is no part of the text
-            fields["stop_reason"] = min(found, key=sampled.index)
+        spelled = spell(self.vocabulary, ids) if self._request.stop else ""
+        if found := [stop for stop in self._request.stop if stop in spelled]:
+            fields["stop_reason"] = min(found, key=spelled.index)
         return fields
 
-    def token_fields(self, with_ids: bool) -> Json:
-        """The fields beyond OpenAI's API, which are the record for training."""
-        request, generation = self._request, self.generation
+    def record_as_lists(self, generation: CompactGeneration) -> Json:
+        """The record for training, as fields beyond OpenAI's API."""
         fields: Json = {}
-        if with_ids:
+        if self._with_ids:
             fields["prompt_token_ids"] = self.prompt
-            fields["generation_token_ids"] = generation.token_ids
-            fields["generation_log_probs"] = generation.log_probs
+            fields["generation_token_ids"] = generation.token_ids.tolist()
+            fields["generation_log_probs"] = generation.streams[LOG_PROBS].tolist()
             fields["weight_versions"] = generation.weight_versions
         if generation.routing:
             fields["expert_routing"] = base64.b64encode(generation.routing).decode()
-        if request.return_kept_ids:
-            fields["generation_kept_ids"] = generation.kept_ids
+        if self._request.return_kept_ids:
+            kept = generation.streams.get(KEPT_IDS)
+            fields["generation_kept_ids"] = [] if kept is None else unpad_rows(kept)
+        return fields
+
+    def further_fields(self, generation: CompactGeneration) -> Json:
+        """The other fields beyond OpenAI's API that the request asks for."""
+        request = self._request
+        fields: Json = {}
         if not request.skip_prompt_log_probs:
             fields["prompt_log_probs"] = generation.prompt_log_probs
         if request.return_raw_text:
-            fields["raw_text"] = self.vocabulary.decode(self.prompt + generation.token_ids)
-        if request.stream and with_ids:
-            fields["generated_text"] = self.vocabulary.decode(generation.token_ids)
+            fields["raw_text"] = self.vocabulary.decode(self.prompt + generation.token_ids.tolist())
+        if request.stream and self._with_ids:
+            fields["generated_text"] = spell(self.vocabulary, generation.token_ids)
             fields["generated_length"] = len(generation.token_ids)
         return fields
+
+
+def record_as_arrays(prompt: np.ndarray, generation: CompactGeneration) -> Json:
+    """The record for training in a compact reply."""
+    record = {
+        "ids": encode_array(np.concatenate([prompt, generation.token_ids])),
+        "prompt_length": len(prompt),
+        "streams": {name: encode_array(stream) for name, stream in generation.streams.items()},
+        "routing": generation.routing,
+        "weight_versions": generation.weight_versions,
+    }
+    return {"tokens": record}
 
 
 @dataclass
@@ -101,44 +119,59 @@ class Job:
                     "`clamp_max_tokens`",
                 )
 
-    async def whole_reply(self, client: InferenceClient, model: str) -> Json:
+    async def whole_reply(self, client: InferenceClient, model: str, compact: bool = False) -> Json:
+        prompts = [np.array(prompt, np.int32) for prompt in self.prompts] if compact else []
+        finished: dict[int, CompactGeneration] = {}
         written: dict[int, Json] = {}
-        async with aclosing(client.submit(self.prompts, self.params, self.request.n, stream=False)) as generations:
+        async with aclosing(client.submit_compact(self.prompts, self.params, self.request.n)) as generations:
             async for generation in generations:
-                choice = self.choices[generation.index]
-                choice.record(generation)
+                index, choice = generation.index, self.choices[generation.index]
                 whole = choice.whole(generation)
-                written[generation.index] = {"index": generation.index, **whole, **choice.left_out(whole)}
+                if compact:
+                    record = record_as_arrays(prompts[index // self.request.n], generation)
+                else:
+                    record = choice.record_as_lists(generation)
+                whole.get("message", whole).update(record | choice.further_fields(generation))
+                finished[index] = generation
+                written[index] = {"index": index, **whole, **choice.left_out(generation, whole)}
         choices = [written[index] for index in sorted(written)]
-        return {**self._envelope(self.choices[0].whole_object, model), "choices": choices, "usage": self._usage()}
+        usage = self._usage([finished[index] for index in sorted(finished)])
+        return {**self._envelope(self.choices[0].whole_object, model), "choices": choices, "usage": usage}
 
     async def chunks(self, client: InferenceClient, model: str) -> AsyncGenerator[Json]:
         envelope = self._envelope(self.choices[0].chunk_object, model)
         with_usage = self.request.stream_options.include_usage
         envelope |= {"usage": None} if with_usage else {}
+        so_far = [Generation() for _ in self.choices]
         unsent: dict[int, Generation] = {}
         async with aclosing(client.submit(self.prompts, self.params, self.request.n, stream=True)) as pieces:
             async for piece in pieces:
                 index, choice = piece.index, self.choices[piece.index]
-                if choice.opening_chunk and not choice.generation.token_ids:
+                if choice.opening_chunk and not so_far[index].token_ids:
                     yield {**envelope, "choices": [{"index": index, **choice.opening_chunk}]}
-                choice.record(piece)
+                so_far[index].extend(piece)
+                so_far[index].cached_tokens += piece.cached_tokens
+                so_far[index].prompt_log_probs += piece.prompt_log_probs
                 if unsent.setdefault(index, piece) is not piece:
                     unsent[index].extend(piece)
                 if piece.finish_reason or len(unsent[index].token_ids) >= self.request.streaming_interval:
-                    yield {**envelope, "choices": [{"index": index, **choice.chunk(unsent.pop(index))}]}
+                    chunk = choice.chunk(unsent.pop(index))
+                    if piece.finish_reason:
+                        whole = CompactGeneration.from_lists(so_far[index])
+                        chunk |= choice.record_as_lists(whole) | choice.further_fields(whole)
+                    yield {**envelope, "choices": [{"index": index, **chunk}]}
         if with_usage:
-            yield {**envelope, "choices": [], "usage": self._usage()}
+            yield {**envelope, "choices": [], "usage": self._usage(so_far)}
 
     def _envelope(self, kind: str, model: str) -> Json:
         identifier = f"{self.choices[0].id_prefix}-{uuid.uuid4().hex}"
         envelope: Json = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
         return envelope | ({"warnings": self.warnings} if self.warnings else {})
 
-    def _usage(self) -> Json:
+    def _usage(self, generations: Sequence[AnyGeneration]) -> Json:
         prompt_tokens = sum(map(len, self.prompts))
-        completion_tokens = sum(len(choice.generation.token_ids) for choice in self.choices)
-        cached_tokens = sum(choice.generation.cached_tokens for choice in self.choices[:: self.request.n])
+        completion_tokens = sum(len(generation.token_ids) for generation in generations)
+        cached_tokens = sum(generation.cached_tokens for generation in generations[:: self.request.n])
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import zmq
 from pydantic import TypeAdapter, ValidationError
 
+from inference_server.compact_generation import AnyGeneration, CompactGeneration
 from inference_server.generation import (
     ContextLengthExceeded,
     EngineUnavailable,
@@ -27,6 +28,7 @@ from inference_server.transport.protocol import (
     HEARTBEAT_SECONDS,
     SILENT_TICKS,
     Abort,
+    CompactOutput,
     Failure,
     Output,
     Submit,
@@ -42,7 +44,7 @@ _MONITOR_IDS = itertools.count()
 
 @dataclass
 class _Pending:
-    inbox: asyncio.Queue[Generation | InferenceError]
+    inbox: asyncio.Queue[AnyGeneration | InferenceError]
     first_index: int
     unfinished: int
 
@@ -98,14 +100,27 @@ class InferenceClient:
         """Pieces as they are sampled. `Generation.extend` joins those of one `index`."""
         return self.submit([prompt_tokens], params, n, stream=True)
 
-    async def submit(
+    def submit(
         self, prompts: Sequence[Any], params: SamplingParams, n: int, stream: bool
     ) -> AsyncGenerator[Generation]:
         """The general form. Sample `j` of prompt `i` has index `i * n + j`, and one failure ends them all."""
+        return cast(AsyncGenerator[Generation], self._submit(prompts, params, n, stream, compact=False))
+
+    async def submit_compact(
+        self, prompts: Sequence[Any], params: SamplingParams, n: int
+    ) -> AsyncGenerator[CompactGeneration]:
+        """Whole samples as arrays, for the HTTP server. An engine is free to answer with lists."""
+        async with aclosing(self._submit(prompts, params, n, stream=False, compact=True)) as generations:
+            async for whole in generations:
+                yield CompactGeneration.from_lists(whole) if isinstance(whole, Generation) else whole
+
+    async def _submit(
+        self, prompts: Sequence[Any], params: SamplingParams, n: int, stream: bool, compact: bool
+    ) -> AsyncGenerator[AnyGeneration]:
         if not self._open:
             raise RuntimeError("use the client inside `async with InferenceClient(address) as client`")
-        requests = [self._checked_request(prompt, params, n, stream) for prompt in prompts]
-        inbox: asyncio.Queue[Generation | InferenceError] = asyncio.Queue()
+        requests = [self._checked_request(prompt, params, n, stream, compact) for prompt in prompts]
+        inbox: asyncio.Queue[AnyGeneration | InferenceError] = asyncio.Queue()
         try:
             for position, request in enumerate(requests):
                 self._pending[request.request_id] = _Pending(inbox, position * n, n)
@@ -121,9 +136,9 @@ class InferenceClient:
             for request in requests:
                 self._abort(request.request_id)
 
-    def _checked_request(self, prompt: Any, params: SamplingParams, n: int, stream: bool) -> Submit:
+    def _checked_request(self, prompt: Any, params: SamplingParams, n: int, stream: bool, compact: bool) -> Submit:
         """The coordinator cannot tell whose request a malformed frame was, so none may leave."""
-        fields = {"request_id": next(self._request_ids), "params": params, "n": n, "stream": stream}
+        fields = {"request_id": next(self._request_ids), "params": params, "n": n, "stream": stream, "compact": compact}
         try:
             return _SUBMIT.validate_python({**fields, "prompt": as_token_ids(prompt)})
         except ValidationError as error:
@@ -144,8 +159,8 @@ class InferenceClient:
             self._fail_all(InferenceError, str(error))
             return
         match message:
-            case Output(request_id, generations) if pending := self._pending.get(request_id):
-                for generation in generations:
+            case Output(request_id) | CompactOutput(request_id) if pending := self._pending.get(request_id):
+                for generation in message.generations:
                     generation.index += pending.first_index
                     pending.unfinished -= generation.finish_reason is not None
                     pending.inbox.put_nowait(generation)

@@ -17,6 +17,7 @@ from inference_server.transport.protocol import (
     HEARTBEAT_SECONDS,
     SILENT_TICKS,
     Abort,
+    CompactOutput,
     EngineFailed,
     EngineStats,
     Failure,
@@ -171,9 +172,9 @@ class Coordinator:
         if engine:
             engine.silent_ticks = 0
         match message:
-            case Output(route_id, generations) if route := self._routes.get(route_id):
-                self._tell_client(route.client, Output(route.client_request_id, generations))
-                finished = sum(generation.finish_reason is not None for generation in generations)
+            case Output(route_id) | CompactOutput(route_id) if route := self._routes.get(route_id):
+                self._tell_client(route.client, replace(message, request_id=route.client_request_id))
+                finished = sum(generation.finish_reason is not None for generation in message.generations)
                 route.unfinished -= finished
                 route.engine.workload.samples -= finished
                 if not route.unfinished:

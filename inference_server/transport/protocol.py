@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from inference_server.compact_generation import CompactGeneration
 from inference_server.generation import Generation, SamplingParams, TokenId
 from rl_base.runtime.codec import Codec
 
@@ -24,6 +25,7 @@ class Submit:
     params: SamplingParams
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     stream: bool = False  # a piece per token; otherwise one whole generation per sample
+    compact: bool = False  # the client can read `CompactOutput`
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Output:
 
     request_id: int
     generations: list[Generation]
+
+
+@dataclass(frozen=True)
+class CompactOutput:
+    """In place of `Output`, and only to a client that asked for it."""
+
+    request_id: int
+    generations: list[CompactGeneration]
 
 
 @dataclass(frozen=True)
@@ -97,5 +107,11 @@ class Heartbeat:
     """A sign of life with nothing else to say. An engine ignores it."""
 
 
-Message = Submit | Abort | Output | Failure | Hello | Welcome | EngineStats | EngineFailed | Heartbeat
+Message = Submit | Abort | Output | CompactOutput | Failure | Hello | Welcome | EngineStats | EngineFailed | Heartbeat
 CODEC: Codec[Message] = Codec(Message)
+
+
+def output_for(request: Submit, generations: list[Generation]) -> Output | CompactOutput:
+    if request.compact:
+        return CompactOutput(request.request_id, [CompactGeneration.from_lists(it) for it in generations])
+    return Output(request.request_id, generations)

@@ -12,6 +12,9 @@ from pydantic import PlainSerializer, PlainValidator
 LOG_PROBS = "log_probs"  # of the distribution that was sampled from
 KEPT_IDS = "kept_ids"  # under top-k or top-p, the ids that the token was drawn from: int32, padded with -1
 
+# A client that accepts this gets a whole reply as msgpack, with each choice's ids and streams as arrays.
+COMPACT_REPLY = "application/vnd.megatron-rl.v1+msgpack"
+
 
 def exact_floats(values: Sequence[float] | np.ndarray) -> np.ndarray:
     """As float32, in which the engine computes them, unless that would change one."""

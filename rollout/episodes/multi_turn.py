@@ -10,7 +10,7 @@ from rollout.endpoint import RequestRefused
 from rollout.episodes.player import Assignment, Services
 from rollout.episodes.recorder import Recorder
 from rollout.health import Health
-from rollout.trajectory import Row, Trajectory
+from rollout.trajectory import Row, Trajectory, share_prefixes
 from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, in_brief
 
 
@@ -29,7 +29,9 @@ class MultiTurnPlayer(ABC):
         """Returns the reward, or raises UserCodeFailed. None is for an episode that a limit leaves unscored."""
 
     async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
-        return await all_or_cancel(self._episode(assignment, it, services) for it in range(assignment.episodes))
+        episodes = await all_or_cancel(self._episode(assignment, it, services) for it in range(assignment.episodes))
+        share_prefixes(episodes)
+        return episodes
 
     async def _episode(self, assignment: Assignment, member: int, services: Services) -> Trajectory:
         recorder = Recorder(services.endpoint, self.config, assignment.sampling_of(member))

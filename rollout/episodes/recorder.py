@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.config import EnvironmentConfig
-from rollout.endpoint import Completion, ContextExceeded, Endpoint, Reply, Sampling
+from rollout.endpoint import Completion, ContextExceeded, Endpoint, Sampling
 from rollout.episodes.messages import storable
 from rollout.episodes.player import request_fields
+from rollout.reply import Reply
 from rollout.schedule import derive_seed
 from rollout.trajectory import Message, Turn
 
@@ -20,7 +21,6 @@ class LimitReached(Exception):
 
 @dataclass(frozen=True)
 class _Exchange:
-    history: list[Message]
     reply: Reply
     order: tuple[int, ...]  # does not depend on when the request arrived
 
@@ -29,6 +29,9 @@ class Recorder:
     def __init__(self, endpoint: Endpoint, config: EnvironmentConfig, sampling: Sampling) -> None:
         self._endpoint, self._config, self._sampling = endpoint, config, sampling
         self._exchanges: list[_Exchange] = []
+        # Each request repeats the history, so only those of the exchanges that may be the last are kept.
+        self._latest_history: list[Message] = []
+        self._last_in_order: tuple[tuple[int, ...], list[Message]] = ((), [])
         self._by_conversation: dict[int, _Exchange] = {}
         self._occurrences: Counter[int] = Counter()
         self._calls = self._tokens = self._in_flight = 0
@@ -49,8 +52,8 @@ class Recorder:
         """The last conversation, with its reply."""
         if not self._exchanges:
             return []
-        last = self._ordered()[-1]
-        return storable([*last.history, last.reply.message])
+        history = self._last_in_order[1] if self.overlapped else self._latest_history
+        return storable([*history, self._ordered()[-1].reply.message])
 
     async def complete(self, request: dict[str, Any], max_tokens: int | None = None) -> Completion:
         """Samples with the run's settings. `request` has plain messages, or one raw prompt as text or ids."""
@@ -58,9 +61,15 @@ class Recorder:
         history: list[Message] = request.get("messages") or [{"role": "user", "content": str(request["prompt"])}]
         key = derive_seed(request.get("tools") or None, request.get("chat_template_kwargs"))
         outgoing = []
+        repeated: Turn | None = None  # the latest reply that the history repeats
         for message in history:
             key = _extend(key, message)
-            outgoing.append(self._with_ids(message, key))
+            # A repeated reply gets its ids back, provided that nothing before it was edited.
+            if self._endpoint.exact_tokens and (known := self._by_conversation.get(key)):
+                outgoing.append(_with_ids(message, known.reply, repeated))
+                repeated = known.reply.turn
+            else:
+                outgoing.append(message)
         if "messages" in request:
             request["messages"] = outgoing
 
@@ -83,8 +92,15 @@ class Recorder:
             self._tokens -= allowed * choices
         self._tokens += completion.generated_tokens
         for choice, reply in enumerate(completion.replies):
-            exchange = _Exchange(history, reply, (len(history), key, occurrence, -choice))
+            if repeated:
+                reply.turn.share_with(repeated)
+            if self._exchanges:
+                reply.turn.share_with(self._exchanges[-1].reply.turn)
+            exchange = _Exchange(reply, (len(history), key, occurrence, -choice))
             self._exchanges.append(exchange)
+            self._latest_history = history
+            if exchange.order > self._last_in_order[0]:
+                self._last_in_order = exchange.order, history
             # Two replies can have the same text and different ids. Either is a valid context; take the later.
             known = self._by_conversation.setdefault(conversation := _extend(key, reply.message), exchange)
             self._by_conversation[conversation] = max(known, exchange, key=lambda it: it.order)
@@ -113,19 +129,22 @@ class Recorder:
         self._tokens += allowed * choices
         return allowed
 
-    def _with_ids(self, message: Message, conversation: int) -> Message:
-        """A repeated reply gets its ids back, provided that nothing before it was edited."""
-        exchange = self._by_conversation.get(conversation)
-        if exchange is None or not self._endpoint.exact_tokens:
-            return message
-        # Agents drop the reasoning and trim the text. It is for the template to decide what stays.
-        restored = {key: value for key, value in exchange.reply.message.items() if key != "tool_calls"}
-        turn = exchange.reply.turn
-        ids = {"prompt_token_ids": turn.prompt_token_ids, "generation_token_ids": turn.generation_token_ids}
-        return message | restored | ids
-
     def _ordered(self) -> list[_Exchange]:
         return sorted(self._exchanges, key=lambda it: it.order) if self.overlapped else self._exchanges
+
+
+def _with_ids(message: Message, reply: Reply, earlier: Turn | None) -> Message:
+    """The prompt's ids are sent from where they leave those of `earlier`, the reply before it in the request."""
+    # Agents drop the reasoning and trim the text. It is for the template to decide what stays.
+    restored = {key: value for key, value in reply.message.items() if key != "tool_calls"}
+    turn = reply.turn
+    shared = min(turn.common_prefix(earlier), turn.prompt_length) if earlier else 0
+    ids = {
+        "shared_prompt_tokens": shared,
+        "prompt_token_ids": turn.token_ids(shared, turn.prompt_length).tolist(),
+        "generation_token_ids": turn.sampled_ids.tolist(),
+    }
+    return message | restored | ids
 
 
 def _extend(conversation: int, message: Message) -> int:

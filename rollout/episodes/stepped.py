@@ -19,6 +19,7 @@ from rollout.episodes.recorder import LimitReached, Recorder
 from rollout.episodes.tools import Toolbox
 from rollout.health import Health
 from rollout.prompts import as_messages, with_system_prompt
+from rollout.reply import Reply
 from rollout.trajectory import Message, Row
 from rollout.user_code import UserCodeFailed, as_reward, describe
 
@@ -54,10 +55,10 @@ class SteppedPlayer(MultiTurnPlayer):
             messages = with_system_prompt(await run(episode.begin(row)), self.config.system_prompt)
             tools = {"tools": episode.toolbox.schemas} if episode.toolbox.schemas else {}
             while True:
-                reply = (await recorder.complete({"messages": messages, **tools})).replies[0].message
+                reply = (await recorder.complete({"messages": messages, **tools})).replies[0]
                 if not (answers := await run(episode.answer(reply))):
                     return episode.reward
-                messages = [*messages, reply, *answers]
+                messages = [*messages, reply.message, *answers]
         except LimitReached:
             return None if self.config.limit_reward is None else episode.reward + self.config.limit_reward
         finally:
@@ -85,12 +86,14 @@ class _Episode:
         self.toolbox = Toolbox(self._environment.tools)
         return _checked(opening)
 
-    async def answer(self, reply: Message) -> list[Message]:
+    async def answer(self, reply: Reply) -> list[Message]:
         """No messages means that the episode is done."""
         assert self._environment is not None
-        if results := await self.toolbox.answer(reply):
+        if results := await self.toolbox.answer(reply.message):
             return storable(results)
-        step = await self._environment.step(copy.deepcopy(reply))
+        if reply.malformed_call and self.toolbox.schemas:
+            return [{"role": "user", "content": f"Error: the tool call is malformed. {reply.malformed_call}"}]
+        step = await self._environment.step(copy.deepcopy(reply.message))
         if not isinstance(step, Step) or not (step.done or step.messages):
             raise UserCodeFailed(f"answered with {step!r:.200}, not a Step that has messages or is done")
         self.reward += as_reward(step.reward)

@@ -122,7 +122,7 @@ class TrlForm(Form):
         keywords |= {
             "prompts": [prompt] * size,
             "completions": [[self._message(it)] if conversational else self._text(it) for it in samples],
-            "completion_ids": [it.turn.generation_token_ids for it in samples],
+            "completion_ids": [it.turn.sampled_ids.tolist() for it in samples],
             "trainer_state": task.trainer_state,
             "log_metric": log.log_metric,
             "log_extra": log.log_extra,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rollout.endpoint import Reply
+from rollout.reply import Reply
 from rollout.trajectory import Message, Turn
 
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"

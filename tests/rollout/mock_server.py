@@ -56,6 +56,8 @@ class MockServer:
             kept = text[: body["max_tokens"]]
             message = {"role": "assistant"} | ({"content": kept} if isinstance(reply, str) else reply)
             choice = {"index": sample, "finish_reason": "stop" if kept == text else "length"}
+            if "malformed_tool_call" in message:
+                choice["malformed_tool_call"] = message.pop("malformed_tool_call")
             choice |= {"message": message} if "messages" in body else {"text": kept}
             if body.get("return_tokenized_data"):
                 prompt = "|".join(str(it.get("content")) for it in body.get("messages", [])) or str(body["prompt"])

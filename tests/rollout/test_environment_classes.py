@@ -79,9 +79,7 @@ async def test_tools_steps_and_ids(server, game):
     ("mistake", "told"),
     [
         (tool_call("add", '{"a": 1'), "Invalid JSON"),
-        ('<tool_call>{"name": "add", "arguments": {"a": 1</tool_call>', "malformed"),
-        ("<tool_call><function=add><parameter=a>1</tool_call>", "close each <parameter>"),
-        ('[TOOL_CALLS][{"name": "add"', "valid JSON"),
+        ({"content": "CALL add(1", "malformed_tool_call": "Close it."}, "the tool call is malformed. Close it."),
         (tool_call("add", '{"b": 1}'), "a: Field required"),
         (tool_call("sub", "{}"), "The tools are: add, fetch"),
         (tool_call("add", '{"a": 0}'), "ZeroDivisionError"),

@@ -8,13 +8,12 @@ import pytest
 import transformers
 from tokenizers import processors
 
-from inference_server import Generation
 from inference_server.chat.format import ChatFormat
 from inference_server.config import InferenceConfig
 from inference_server.http.chat_completions import ChatCompletions
 from inference_server.http.completions import Completions
 from inference_server.http.errors import ApiError
-from tests.support.serving import HELLO, TOOLS, real_template
+from tests.support.serving import HELLO, TOOLS, real_template, whole_message
 from tests.support.tiny_models import SMOLLM2, byte_tokenizer
 
 TEMPLATES = ["smollm2", "qwen2_5", "qwen3", "llama3", "llama3_1", "llama3_2"]
@@ -53,9 +52,7 @@ class Model:
     def reply(self, messages, text, ended=True, **fields):
         """The message for `text` sampled a character at a time, which is not how SmolLM2 would tokenize it."""
         ids = [token for piece in [*text, self.end * ended] for token in self.encode(piece)]
-        generation, choice = Generation(token_ids=ids, finish_reason="stop"), self.job(messages, **fields).choices[0]
-        choice.record(generation)
-        return choice.whole(generation)["message"]
+        return whole_message(self.job(messages, **fields).choices[0], ids)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)

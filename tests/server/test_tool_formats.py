@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from inference_server import Generation
 from inference_server.chat.format import ChatFormat
+from inference_server.chat.malformed_calls import broken_rule
 from inference_server.config import InferenceConfig
 from inference_server.http.chat_completions import ChatCompletions
-from tests.support.serving import HELLO, TOOLS, real_template, serve
+from tests.support.serving import HELLO, TOOLS, real_template, serve, whole_message
 from tests.support.tiny_models import byte_tokenizer
 
 ALL = sorted(path.stem for path in real_template("qwen3").parent.glob("*.jinja"))
@@ -83,9 +84,7 @@ class Model:
         return reply.removeprefix("<think>") if prompt != history else reply
 
     def whole(self, text, tools):
-        generation, choice = Generation(token_ids=self.ids(text), finish_reason="stop"), self.job(tools).choices[0]
-        choice.record(generation)
-        return choice.whole(generation)["message"]
+        return whole_message(self.job(tools).choices[0], self.ids(text))
 
     def streamed(self, text, tools, size):
         ids, choice = self.ids(text), self.job(tools).choices[0]
@@ -239,3 +238,7 @@ def test_the_server_says_at_start_that_it_has_no_parser(model_folder, capfd):
     with serve(model_folder, scripted=True, chat_template=real_template("glm4moe")):
         pass
     assert "no parser for tool calls" in capfd.readouterr().err
+
+
+def test_a_model_that_writes_tags_is_reminded_of_its_tags():
+    assert "close each <parameter>" in broken_rule('<tool_call>{"name": "add"}</tool_call>', "qwen3_coder")

@@ -50,6 +50,25 @@ def test_a_malformed_call_is_text(says):
     assert summary(says(text, tools=TOOLS)) == (None, text, [], "stop")
 
 
+@pytest.mark.parametrize(
+    "text, fields, marked",
+    [
+        ('<tool_call>{"name": "add", "arguments": {"a": 1</tool_call>', {"tools": TOOLS}, True),
+        ("<tool_call><function=add><parameter=a>1</tool_call>", {"tools": TOOLS}, True),  # not this model's format
+        ('[TOOL_CALLS][{"name": "add"', {"tools": TOOLS}, True),
+        ('{"name": "add", "arguments": {}}', {"tools": TOOLS}, True),
+        (CALL, {"tools": TOOLS}, False),
+        ("<think>A <tool_call> would do.</think>3", {"tools": TOOLS}, False),
+        ("<tool_call>{", {}, False),
+    ],
+)
+def test_a_malformed_call_is_marked_with_the_rule_of_the_models_format(scripted, tokenizer, text, fields, marked):
+    scripted.engine.reply = tokenizer.encode(text)
+    whole, last_chunk = scripted.chat(**fields), list(scripted.chat(stream=True, **fields))[-1]
+    for reply in (whole, last_chunk):
+        assert ("valid JSON" in reply.choices[0].model_extra.get("malformed_tool_call", "")) == marked
+
+
 def test_without_parallel_calls_the_engine_stops_after_the_first(says, scripted):
     assert says(CALL, tools=TOOLS, parallel_tool_calls=False).finish_reason == "tool_calls"
     assert scripted.engine.requests[0].params.stop == ("</tool_call>",)

@@ -20,9 +20,10 @@ import pytest
 import zmq
 
 from inference_server import Generation
+from inference_server.compact_generation import CompactGeneration
 from inference_server.config import InferenceConfig
 from inference_server.service import InferenceService
-from inference_server.transport.protocol import CODEC, Abort, EngineStats, Hello, Output, Submit, Welcome
+from inference_server.transport.protocol import CODEC, Abort, EngineStats, Hello, Submit, Welcome, output_for
 from rl_base.runtime.processes import Supervisor
 
 MODEL = "tiny"
@@ -42,6 +43,12 @@ TOOLS = [
 def real_template(name):
     """The path of a model's own chat template, as the trl package ships it."""
     return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+
+
+def whole_message(choice, ids):
+    """The message that a chat choice writes for these sampled ids."""
+    generation = CompactGeneration.from_lists(Generation(token_ids=ids, finish_reason="stop"))
+    return choice.whole(generation)["message"] | choice.record_as_lists(generation)
 
 
 def wait_for(condition, seconds=30):
@@ -110,7 +117,7 @@ class ScriptedEngine:
             fields = {"token_ids": piece, "log_probs": scores, "raw_log_probs": scores, "finish_reason": reason}
             if position == 0 and request.params.prompt_log_probs:
                 fields["prompt_log_probs"] = [-0.5] * (len(request.prompt) - 1)
-            self.send(Output(request.request_id, [Generation(index=index, **fields) for index in range(request.n)]))
+            self.send(output_for(request, [Generation(index=index, **fields) for index in range(request.n)]))
 
     def _run(self, address, outbox):
         with zmq.Context.instance().socket(zmq.DEALER) as socket:

@@ -1,0 +1,19 @@
+import pytest
+
+from rollout.reply import take_reply
+
+
+@pytest.mark.parametrize(
+    "content, rule",
+    [
+        ('<tool_call>{"name": "add", "arguments": {"a": 1</tool_call>', "valid JSON"),
+        ("<tool_call><function=add><parameter=a>1</tool_call>", "close each <parameter>"),
+        ('[TOOL_CALLS][{"name": "add"', "valid JSON"),
+    ],
+)
+def test_a_malformed_call_is_guessed_only_for_other_servers(content, rule):
+    def read(own_server):
+        ids = {"prompt_token_ids": [1], "generation_token_ids": [2], "generation_log_probs": [-1.0]}
+        return take_reply({"message": {"content": content, **ids}, "finish_reason": "stop"}, 1.0, own_server)
+
+    assert rule in read(own_server=False).malformed_call and read(own_server=True).malformed_call is None

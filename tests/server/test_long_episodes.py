@@ -1,0 +1,89 @@
+"""Episodes of 30 turns, through the real server: what is held, sent and saved grows with their tokens alone."""
+
+import base64
+import gc
+import itertools
+import json
+import sys
+import types
+
+import numpy as np
+import pytest
+from pydantic import TypeAdapter
+
+from inference_server import Generation
+from inference_server.transport.protocol import output_for
+from megatron_rl.launch.rollout_worker import CODEC, Batch
+from rollout.collector import Collector
+from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.endpoint import Endpoint
+from rollout.episodes.recorder import Recorder
+from tests.support.serving import MODEL
+
+AGENT = """
+async def run(row, client):
+    messages = [{"role": "user", "content": "Go"}]
+    for _ in range(row["turns"]):
+        reply = await client.chat.completions.create(model="any", messages=messages)
+        messages += [{"role": "assistant", "content": reply.choices[0].message.content}]
+        messages += [{"role": "user", "content": "Once more"}]
+    return 1.0
+"""
+WIDTH = 16  # layers x active experts
+
+
+def routing_of(ids):
+    return ((np.array(ids[:-1]) + np.arange(len(ids) - 1))[:, None] + np.arange(WIDTH)).astype(np.uint8).tobytes()
+
+
+def held_bytes(root):
+    """Of all the data that `root` refers to."""
+    seen, waiting = {}, [root]
+    while waiting:
+        if id(value := waiting.pop()) not in seen and not isinstance(value, type | types.FunctionType | Endpoint):
+            seen[id(value)] = value
+            waiting += [value.base] if isinstance(value, np.ndarray) else gc.get_referents(value)
+    return sum(map(sys.getsizeof, seen.values()))
+
+
+@pytest.fixture
+def play(scripted, tokenizer, tmp_path, monkeypatch):
+    """Two episodes of so many turns, and the size in bytes of each thing that could grow too fast."""
+    requests, recorders, call, start = [], [], Endpoint.call, Recorder.__init__
+    monkeypatch.setattr(Endpoint, "call", lambda self, path, body: requests.append(body) or call(self, path, body))
+    monkeypatch.setattr(Recorder, "__init__", lambda self, *given: recorders.append(self) or start(self, *given))
+
+    def answer(request):
+        # The template would trim the line break, so only a prompt that continues from the ids has it.
+        ids = [*tokenizer.encode(f"\nReply {request.params.seed:030d}"), tokenizer.eos_token_id]
+        scores = {"log_probs": [-0.5] * len(ids), "raw_log_probs": [-0.5] * len(ids)}
+        sample = Generation(token_ids=ids, finish_reason="stop", routing=routing_of(request.prompt + ids), **scores)
+        scripted.engine.send(output_for(request, [sample]))
+
+    async def play(turns):
+        (tmp_path / "agent.py").write_text(AGENT)
+        (tmp_path / "rows.jsonl").write_text(json.dumps({"turns": turns}))
+        keys = {"type": "agent", "agent": "agent.py:run", "train": "rows.jsonl"}
+        environment = EnvironmentConfig.model_validate(keys, context={"base": tmp_path})
+        collector = Collector([environment], RolloutConfig(group_size=2), EvalConfig(), 0, 1)
+        scripted.engine.reply = answer
+        requests.clear()
+        async with collector.connect(scripted.url, model=MODEL):
+            group = await collector.group(0)
+        frame, saved = CODEC.encode(Batch(1, [group])), TypeAdapter(Batch).dump_json(Batch(1, [group]))
+        (received,) = CODEC.decode(frame).groups
+        sizes = {"recorder": held_bytes(recorders[-1]), "worker": held_bytes(group), "trainer": held_bytes(received)}
+        sizes |= {"frame": len(frame), "checkpoint": len(saved), "request": max(len(json.dumps(it)) for it in requests)}
+        return received, sizes
+
+    return play
+
+
+async def test_twice_the_turns_take_twice_the_memory_checkpoint_and_request(play):
+    (_, short), (group, long) = await play(15), await play(30)
+    assert {name: round(long[name] / size, 1) for name, size in short.items() if long[name] > 2.2 * size} == {}
+    for episode in group.trajectories:
+        contexts = [turn.prompt_token_ids + turn.generation_token_ids for turn in episode.turns]
+        assert len(contexts) == 30
+        assert all(later[: len(earlier)] == earlier for earlier, later in itertools.pairwise(contexts))
+        assert [base64.b64decode(turn.expert_routing) for turn in episode.turns] == list(map(routing_of, contexts))
