@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollout.trajectory import Message, Row
+from rollout.rows import Message, Row
 
 Split = Literal["train", "eval"]
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rl_base.runtime.arrays import decode_array
+from rollout.rows import Message
 from rollout.shared_array import SharedArray
-from rollout.trajectory import Message
 from rollout.turn import Turn
 
 _CALL_AS_TEXT = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{\s*"name"\s*:')

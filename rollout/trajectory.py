@@ -2,12 +2,11 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
 
+from rollout.rows import Message, Row
 from rollout.turn import Turn
 
-Row = dict[str, Any]  # one task: a row of a data file, by column
-Message = dict[str, Any]  # one chat message in OpenAI's format
+__all__ = ["Group", "Message", "Row", "Trajectory", "Turn", "share_prefixes"]
 
 _TOKEN_LIMITS = ("max_tokens", "token_limit", "context_limit")  # end reasons
 
@@ -17,7 +16,7 @@ class Trajectory:
     """One episode. Its turns need not extend each other: templates and agents rewrite history."""
 
     turns: list[Turn]
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     reward: float | None  # None: could not be scored, so it has no gradient and no part in the baseline
     end_reason: str = "done"
     reward_parts: dict[str, float] = field(default_factory=dict)

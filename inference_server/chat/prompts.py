@@ -49,9 +49,8 @@ class PromptBuilder:
     def build(self, messages: Sequence[Message], options: TemplateOptions, splice: bool = True) -> list[int]:
         turns: list[_SampledTurn] = []
         for position, prompt in enumerate(_echoed_prompts(messages) if splice else ()):
-            if position and (
-                turn := self._sampled_turn(messages[position], prompt, messages[:position], options, turns)
-            ):
+            message, earlier = messages[position], messages[:position]
+            if earlier and (turn := self._sampled_turn(message, prompt, earlier, options, turns)):
                 turns.append(turn)
         return self._prompt(messages, options, turns, self._template.text(messages, options) if turns else "")
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from rollout.builtin.expression import evaluate
 from rollout.grading import answers
-from rollout.trajectory import Row
+from rollout.rows import Row
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 

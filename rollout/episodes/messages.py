@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from rollout.trajectory import Message
+from rollout.rows import Message
 
 
 class _Part(BaseModel):

@@ -1,0 +1,6 @@
+"""The plain dictionaries that the user's code sees. Apart from the turns, so that graders start without NumPy."""
+
+from typing import Any
+
+Row = dict[str, Any]  # one task: a row of a data file, by column
+Message = dict[str, Any]  # one chat message in OpenAI's format
