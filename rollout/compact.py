@@ -84,7 +84,7 @@ class TrajectoryDecoder:
 
     def _turn(self, turn: _CompactTurn) -> Turn:
         ids = _join(turn.ids, turn.number, self._ids)
-        routing = turn.routing and _join(turn.routing, turn.number, self._routing)
+        routing = None if turn.routing is None else _join(turn.routing, turn.number, self._routing)
         if turn.prompt_length > len(ids):
             raise ValueError(f"turn {turn.number} has {len(ids)} ids, and a prompt of {turn.prompt_length}")
         return Turn.from_arrays(

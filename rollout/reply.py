@@ -49,7 +49,8 @@ def _turn_from_arrays(tokens: dict[str, Any], reason: str, temperature: float) -
 
 def _turn_from_lists(holder: dict[str, Any], reason: str, temperature: float, exact_tokens: bool) -> Turn:
     names = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
-    prompt, generated, log_probs = (holder.pop(name) if exact_tokens else [] for name in names)
+    recorded: list[Any] = [holder.pop(name) if exact_tokens else [] for name in names]
+    prompt, generated, log_probs = recorded
     versions = [(start, version) for start, version in holder.pop("weight_versions", None) or ()]
     kept, routing = holder.pop("generation_kept_ids", None), holder.pop("expert_routing", None)
     return Turn(prompt, generated, log_probs, reason, temperature, versions, kept, routing)
