@@ -12,6 +12,7 @@ from benchmarks.gpu.jobs import Job
 
 CASE_SECONDS = 180
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-s", "--tb=short", "-m", "", "-p", "no:cacheprovider", "--timeout=0"]
+PYTEST += ["-p", "no:unraisableexception"]  # it collects garbage several times at the exit, which takes seconds
 # Of the ordinary suite, on tiny models. Each file is one case.
 PARITY_TESTS = {
     "tests/engine/test_generation.py": "not match_transformers or qwen3",

@@ -75,11 +75,20 @@ def end_processes(processes: Iterable[subprocess.Popen[bytes]]) -> None:
         if process.poll() is None:
             parent = psutil.Process(process.pid)
             family += [parent, *parent.children(recursive=True)]
-    for number in (signal.SIGABRT, signal.SIGKILL) if family else ():
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                member.send_signal(number)
+    _send(family, signal.SIGSTOP)  # so that none ends on another's death, and their stacks do not interleave
+    for member in reversed(family):
+        _send([member], signal.SIGABRT)
+        _send([member], signal.SIGCONT)
+        time.sleep(0.1)
+    if family:
         time.sleep(0.5)
+        _send(family, signal.SIGKILL)
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class _Running:
