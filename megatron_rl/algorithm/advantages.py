@@ -45,5 +45,5 @@ def _advantages(rewards: list[float], config: GrpoConfig) -> list[float]:
 def _overlong_penalty(trajectory: Trajectory, config: GrpoConfig, max_tokens: int) -> float:
     if not config.overlong_tokens:
         return 0.0
-    longest = max((len(turn.generation_token_ids) for turn in trajectory.turns), default=0)
+    longest = max((turn.sampled_length for turn in trajectory.turns), default=0)
     return config.overlong_penalty * min(max(1 - (max_tokens - longest) / config.overlong_tokens, 0), 1)

@@ -1,31 +1,35 @@
 """Which episodes a step trains on, in which optimizer step, and with what weight."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from megatron_rl.algorithm.loss import episode_weights
 from megatron_rl.config.schema import GrpoConfig
-from megatron_rl.trainer.packing import TrainedTurn
-from rollout.trajectory import Group, Trajectory
+from rollout.trajectory import Group, Trajectory, Turn
+
+Advantage = float | np.ndarray  # for all of an episode's sampled tokens, or one for each
+Advantages = Sequence[Sequence[Advantage]]  # by group and episode
 
 
 @dataclass(frozen=True)
 class Episode:
-    turns: list[TrainedTurn]
+    turns: list[Turn]  # each with at least one sampled token
     length: int  # sampled tokens
-    advantage: float
+    advantage: Advantage
     weight: float  # of each token's loss
 
 
 def mini_batches(
-    groups: list[Group], advantages: list[list[float]], config: GrpoConfig, max_tokens: int
+    groups: list[Group], advantages: Advantages, config: GrpoConfig, max_tokens: int
 ) -> list[list[Episode]]:
-    """The episodes of each optimizer step. Their sampled tokens are numbered in this order, as loss terms."""
+    """The episodes of each optimizer step."""
     # Such an episode has no gradient and needs no forward pass, but it still counts in the mean.
     skips_zero_advantage = not (config.kl_beta or config.entropy_weight or config.custom_loss)
     bounds = [len(groups) * part // config.mini_batches for part in range(config.mini_batches + 1)]
     batches: list[list[Episode]] = []
-    terms = 0
     for start, end in itertools.pairwise(bounds):
         counted = [
             (trajectory, advantage)
@@ -35,15 +39,12 @@ def mini_batches(
         ]
         lengths = [trajectory.sampled_length for trajectory, _ in counted]
         weights = episode_weights(lengths, config, max_tokens)
-        batches.append([])
-        for (trajectory, advantage), length, weight in zip(counted, lengths, weights, strict=True):
-            if advantage or not skips_zero_advantage:
-                turns = []
-                for turn in trajectory.turns:
-                    if turn.generation_token_ids:
-                        turns.append(TrainedTurn(turn, terms))
-                        terms += len(turn.generation_token_ids)
-                batches[-1].append(Episode(turns, length, advantage, weight))
+        episodes = [
+            Episode([turn for turn in trajectory.turns if turn.sampled_length], length, advantage, weight)
+            for (trajectory, advantage), length, weight in zip(counted, lengths, weights, strict=True)
+            if not skips_zero_advantage or np.any(advantage)
+        ]
+        batches.append(episodes)
     return batches
 
 

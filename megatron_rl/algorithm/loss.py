@@ -1,6 +1,8 @@
 """The loss of each sampled token, for the whole GRPO family."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 
@@ -32,6 +34,26 @@ class SampledTokens:
     reference_log_probs: torch.Tensor | None  # under the initial weights, where kl_beta is above 0
     advantages: torch.Tensor
     episodes: torch.Tensor  # a number that the tokens of one episode share
+    # Everything that has no gradient, by name: the above, "weights" in the step's mean, and the turns' own streams.
+    streams: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_streams(cls, log_probs: torch.Tensor, entropy: torch.Tensor, streams: Mapping[str, torch.Tensor]) -> Self:
+        return cls(
+            log_probs=log_probs,
+            entropy=entropy,
+            old_log_probs=streams["old_log_probs"],
+            engine_log_probs=streams["engine_log_probs"],
+            reference_log_probs=streams.get("reference_log_probs"),
+            advantages=streams["advantages"],
+            episodes=streams["episodes"].long(),
+            streams=streams,
+        )
+
+
+def needs_whole_episodes(config: GrpoConfig) -> bool:
+    """Whether one token's loss may depend on the other tokens of its episode."""
+    return config.ratio == "sequence" or bool(config.custom_loss)
 
 
 def token_losses(tokens: SampledTokens, config: GrpoConfig) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""One step's update: from scored groups to new weights. Every rank makes the same calls."""
+"""One step's update: from scored groups to new weights. Rank 0 plans it, and every rank trains its share."""
 
 import math
 import statistics
@@ -6,19 +6,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-from megatron_rl.algorithm.episodes import Episode, mini_batches
-from megatron_rl.algorithm.loss import METRICS, SampledTokens, token_losses
+from megatron_rl.algorithm.episodes import Advantages
 from megatron_rl.config import Config
 from megatron_rl.memory.plan import plan_for
 from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.trainer.backend.model import TreeGPT
-from megatron_rl.trainer.backend.policy import Policy, run_batches
+from megatron_rl.trainer.backend.policy import LossFunction, Policy, run_batches
 from megatron_rl.trainer.backend.weights import gather_weights, load_weights
-from megatron_rl.trainer.backend.world import data_parallel_rank, reports_results
-from megatron_rl.trainer.micro_batches import plan_ranks
-from megatron_rl.trainer.packing import PackedBatch, pack
+from megatron_rl.trainer.backend.world import data_parallel_rank
+from megatron_rl.trainer.shares import MiniBatch, Share, plan_shares
+from megatron_rl.trainer.step_loss import StepLoss
 from rl_base.models.architecture import Architecture
 from rl_base.models.weight_files import WeightFiles
 from rl_base.runtime.errors import RunFailed
@@ -30,6 +28,7 @@ class Learner:
         self.device, self.dtype = device, dtype
         self._config = config
         self._skipped_in_a_row = 0
+        self._begun: tuple[int, Share, StepLoss] | None = None
         architecture = Architecture.read(model_folder)
         self._budget = plan_for(config, architecture, device, dtype).micro_batch_tokens
         files = WeightFiles(model_folder, architecture)
@@ -48,44 +47,57 @@ class Learner:
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return gather_weights(self.policy.model)
 
-    def update(
-        self,
-        step: int,
-        groups: list[Group],
-        advantages: list[list[float]],
-        check: Callable[[], None] = lambda: None,
-        before_change: Callable[[], None] = lambda: None,
-    ) -> Metrics:
-        """`check` is called between micro-batches, and `before_change` before each change to the weights."""
-        grpo = self._config.grpo
-        episodes = mini_batches(groups, advantages, grpo, self._config.rollout.max_tokens)
-        terms = _Terms([episode for part in episodes for episode in part], self._config, self.device)
-        packed = [self._pack(part) for part in episodes]
-        everything = [batch for part in packed for batch in part]
+    def update(self, step: int, groups: list[Group], advantages: Advantages) -> Metrics:
+        """A whole update in one call, for a rank that has the groups itself."""
+        self.begin_update(step, self.plan(groups, advantages)[data_parallel_rank()])
+        return self.finish_update()
+
+    def plan(self, groups: list[Group], advantages: Advantages) -> list[Share]:
+        """A share for each data-parallel rank. It needs no other rank."""
+        multiple_of = self._config.parallel.tensor if self.policy.model.config.sequence_parallel else 1
+        return plan_shares(groups, advantages, self._config, self._budget, multiple_of)
+
+    def begin_update(self, step: int, share: Share, check: Callable[[], None] = lambda: None) -> None:
+        """All that comes before the first change of weights. `check` is called before each micro-batch."""
+        loss = StepLoss(share.streams, self._config.grpo, self.device)
+        first = share.mini_batches[0]
+        batches = [batch for part in share.mini_batches for batch in part.training]
+        most_rows = max(
+            (len(it.nodes) for part in share.mini_batches for it in part.scoring + part.training), default=0
+        )
         for model in filter(None, (self.policy.model, self._reference)):
-            model.vocabulary.most_rows = max((len(batch.nodes) for batch in everything), default=0)
-        learning_rate = self.policy.learning_rate(step - 1)
+            model.vocabulary.most_rows = most_rows
 
         if self._reference:
-            run_batches(self._reference, everything, terms.record_reference, check, forward_only=True)
+            run_batches(self._reference, batches, loss.record_reference, check, forward_only=True)
             self._reference.vocabulary.release()
         # The first mini-batch meets the old weights in its own training pass. Only later ones need a pass now.
-        later = everything[len(packed[0]) :]
-        run_batches(self.policy.model, later, terms.record_old, check, forward_only=True)
-        norms: list[float] = []
-        for batches in packed * grpo.iterations:
-            self.policy.compute_gradients(batches, terms.loss if norms else terms.first_loss, check)
-            before_change()
+        run_batches(self.policy.model, batches[len(first.training) :], loss.record_old, check, forward_only=True)
+        self._compute_gradients(first, loss.first_loss, check)
+        self._begun = (step, share, loss)
+
+    def finish_update(self, check: Callable[[], None] = lambda: None) -> Metrics:
+        """Applies the gradients of `begin_update`, and takes the remaining optimizer steps."""
+        assert self._begun, "no update has begun"
+        (step, share, loss), self._begun = self._begun, None
+        learning_rate = self.policy.learning_rate(step - 1)
+        norms = [self._apply_gradients(step, learning_rate)]
+        for part in (share.mini_batches * self._config.grpo.iterations)[1:]:
+            loss.start_optimizer_step()
+            self._compute_gradients(part, loss.loss, check)
             norms.append(self._apply_gradients(step, learning_rate))
         self.policy.model.vocabulary.release()  # the engine needs room for its KV cache again
 
-        forwarded = everything * (grpo.iterations + bool(self._reference)) + later
         applied = [norm for norm in norms if math.isfinite(norm)]
-        return terms.metrics(sum(len(batch.token_ids) for batch in forwarded), len(norms)) | {
+        return loss.metrics(self._forwarded_tokens(share), len(norms)) | {
             "learning-rate": learning_rate,
             "grad-norm": statistics.fmean(applied) if applied else None,
             "skipped_updates": len(norms) - len(applied),
         }
+
+    def _compute_gradients(self, part: MiniBatch, loss: LossFunction, check: Callable[[], None]) -> None:
+        run_batches(self.policy.model, part.scoring, loss, check, forward_only=True)
+        self.policy.compute_gradients(part.training, loss, check)
 
     def _apply_gradients(self, step: int, learning_rate: float) -> float:
         norm = self.policy.apply_gradients(learning_rate)
@@ -94,86 +106,8 @@ class Learner:
             raise RunFailed(f"step {step}: {self._skipped_in_a_row} gradients in a row were not finite")
         return norm
 
-    def _pack(self, episodes: list[Episode]) -> list[PackedBatch]:
-        """This rank's micro-batches."""
-        grpo, parallel = self._config.grpo, self._config.parallel
-        if grpo.ratio == "sequence" or grpo.custom_loss:  # these look at whole episodes
-            units = [episode.turns for episode in episodes]
-        else:
-            units = [[turn] for episode in episodes for turn in episode.turns]
-        if not units:
-            return []
-        multiple_of = parallel.tensor if self.policy.model.config.sequence_parallel else 1
-        plans = plan_ranks(units, self._budget, parallel.data)
-        own = [batch for stretch in plans[data_parallel_rank()] for batch in stretch.pack(multiple_of)]
-        # A rank with nothing to train still has to join the gradient reduction, and to lend its experts to each pass.
-        passes = max(sum(len(stretch.batches) for stretch in plan) for plan in plans) if parallel.expert > 1 else 1
-        return [batch.to(self.device) for batch in own + [pack([], multiple_of)] * (passes - len(own))]
-
-
-class _Terms:
-    """What is known about each of a step's loss terms, and the running sums for its metrics."""
-
-    def __init__(self, episodes: list[Episode], config: Config, device: torch.device) -> None:
-        lengths = torch.tensor([episode.length for episode in episodes], dtype=torch.int64, device=device)
-        sampled = [p for episode in episodes for turn in episode.turns for p in turn.turn.generation_log_probs]
-        self._grpo = config.grpo
-        self._episodes = torch.repeat_interleave(lengths)
-        self._advantages = torch.tensor([episode.advantage for episode in episodes], device=device)[self._episodes]
-        self._weights = torch.tensor([episode.weight for episode in episodes], device=device)[self._episodes]
-        self._engine = torch.tensor(sampled, device=device)
-        self._old = torch.zeros_like(self._engine)
-        self._reference = torch.zeros_like(self._engine)
-        self._sums = torch.zeros(len(METRICS), dtype=torch.float64, device=device)
-
-    def record_reference(self, batch: PackedBatch, log_probs: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        self._reference[batch.terms] = log_probs
-        return log_probs.sum()
-
-    def record_old(self, batch: PackedBatch, log_probs: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        self._old[batch.terms] = log_probs.detach()
-        return log_probs.sum()
-
-    def first_loss(self, batch: PackedBatch, log_probs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-        self.record_old(batch, log_probs, entropy)
-        return self.loss(batch, log_probs, entropy)
-
-    def loss(self, batch: PackedBatch, log_probs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-        terms = batch.terms
-        tokens = SampledTokens(
-            log_probs=log_probs,
-            entropy=entropy,
-            old_log_probs=self._old[terms],
-            engine_log_probs=self._engine[terms],
-            reference_log_probs=self._reference[terms] if self._grpo.kl_beta else None,
-            advantages=self._advantages[terms],
-            episodes=self._episodes[terms],
-        )
-        values = token_losses(tokens, self._grpo)
-        values["lm loss"] = values["lm loss"] * self._weights[terms]
-        self._sums += torch.stack([value.detach().sum(dtype=torch.float64) for value in values.values()])
-        return values["lm loss"].sum()
-
-    def metrics(self, forwarded_tokens: int, updates: int) -> Metrics:
-        """Over all ranks. A mean over trained tokens is None in a step that had none."""
-        sums = torch.cat([self._sums, self._sums.new_tensor([forwarded_tokens]), self._old.double()])
-        sums *= reports_results()
-        dist.all_reduce(sums)
-        totals, old = sums[: len(METRICS) + 1].tolist(), sums[len(METRICS) + 1 :]
-        count = len(old) * self._grpo.iterations
-        metrics: Metrics = {
-            name: total / count if count else None for name, total in zip(METRICS, totals, strict=False)
-        }
-        metrics |= {"lm loss": totals[0] / updates, "tokens/forward": int(totals[-1]), "tokens/trained": len(old)}
-        if not self._grpo.kl_beta:
-            metrics["rl/kl_term"] = 0.0
-        mismatch = {
-            "inf_train_prob_abs_diff": (old.exp() - self._engine.exp()).abs(),
-            "inf_train_logprob_abs_diff": (old - self._engine).abs(),
-            "piold_to_inf_prob": (old - self._engine).exp(),
-            "inf_prob": self._engine.exp(),
-        }
-        for name, values in mismatch.items():
-            for statistic in ("min", "max", "mean"):
-                metrics[f"{statistic}_{name}"] = float(getattr(values, statistic)()) if count else None
-        return metrics
+    def _forwarded_tokens(self, share: Share) -> int:
+        training = [sum(len(batch.token_ids) for batch in part.training) for part in share.mini_batches]
+        scoring = sum(len(batch.token_ids) for part in share.mini_batches for batch in part.scoring)
+        reference, old = sum(training) * bool(self._reference), sum(training[1:])
+        return reference + old + (scoring + sum(training)) * self._config.grpo.iterations

@@ -1,52 +1,22 @@
-"""Packs turns into prefix trees, so that the trainer computes each shared token once.
+"""Packs the pieces of a prefix tree into micro-batches: compact arrays to send, and tensors for the model."""
 
-Sorted by their ids, sequences are the leaves of their tree in depth-first order, and each adds only what
-it does not share with the one before. In that order every subtree is one run of tokens.
-"""
-
-import base64
-import itertools
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Literal, Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from rollout.trajectory import Turn
-
-
-@dataclass(frozen=True)
-class TrainedTurn:
-    turn: Turn
-    first_term: int  # its sampled tokens are the step's loss terms from this index on
-
-    @cached_property
-    def inputs(self) -> list[int]:
-        """The last sampled token predicts nothing, so it needs no forward pass."""
-        return self.turn.prompt_token_ids + self.turn.generation_token_ids[:-1]
-
-
-@dataclass
-class Trunk:
-    """A prefix of more micro-batches than two, which only two compute.
-
-    The first lends its keys and values to those that follow. The last settles: its backward pass takes up the
-    gradients that they left. Megatron's schedules keep that order, with pipeline stages too.
-    """
-
-    length: int
-    heads: dict[object, torch.Tensor] = field(default_factory=dict)  # by layer
-    gradients: dict[object, torch.Tensor] = field(default_factory=dict)
-
-
-TrunkRole = Literal["lend", "borrow", "settle"]
+from megatron_rl.trainer.micro_batches import Piece
+from megatron_rl.trainer.prefix_cache import PrefixCache, SharedPrefix
+from megatron_rl.trainer.prefix_tree import PrefixTree
+from rl_base.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """A micro-batch as the model takes it."""
+
     # One entry per node. Node i attends to node j where j <= i < subtree_ends[j].
-    # A borrowed trunk's nodes are in `positions` and `subtree_ends` only.
+    # The nodes of a cached prefix come first, and are in `positions` and `subtree_ends` only.
     token_ids: torch.Tensor
     positions: torch.Tensor
     subtree_ends: torch.Tensor
@@ -55,76 +25,128 @@ class PackedBatch:
     nodes: torch.Tensor
     temperatures: torch.Tensor
     kept_ids: torch.Tensor  # [distributions, most kept], padded with -1; all -1 where nothing was cut
-    # One entry per loss term, ordered by distribution. Siblings may share a distribution and even a target.
+    # One entry per sampled token, ordered by distribution. Siblings may share a distribution and even a target.
     distributions: torch.Tensor
     targets: torch.Tensor
-    terms: torch.Tensor
-    trunk: Trunk | None = None
-    role: TrunkRole | None = None
+    rows: torch.Tensor  # in the streams
+    splits_episodes: bool = False  # of a loss that needs them whole
+    prefix: SharedPrefix | None = None
 
-    def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if torch.is_tensor(it)}
-        return replace(self, **moved)
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A micro-batch as it travels and waits: `PackedBatch` in 32 bits, with no entries for the cached prefix."""
+
+    token_ids: Array
+    positions: Array
+    subtree_ends: Array
+    routing: Array
+    nodes: Array
+    temperatures: Array
+    kept_ids: Array
+    distributions: Array
+    targets: Array
+    rows: Array
+    cached: int  # tokens of the prefix that it reads from the cache
+    nodes_to_cache: Array  # they continue that prefix, for the next micro-batch
+    nodes_to_uncache: Array  # they continued it for the last one, and take the gradients that were left for them
+    padding: int  # lone tokens at the end
+    backward: bool
+    splits_episodes: bool
+
+    def to(self, device: torch.device | str, cache: PrefixCache | None = None) -> PackedBatch:
+        def integers(array: np.ndarray) -> torch.Tensor:
+            return torch.tensor(array, device=device).long()
+
+        prefix = None
+        if cache and (self.cached or len(self.nodes_to_cache) or len(self.nodes_to_uncache)):
+            prefix = SharedPrefix(cache, self.cached, integers(self.nodes_to_cache), integers(self.nodes_to_uncache))
+        prefix_ends = np.full(self.cached, len(self.token_ids) - self.padding)
+        return PackedBatch(
+            token_ids=integers(self.token_ids),
+            positions=integers(np.append(np.arange(self.cached), self.positions)),
+            subtree_ends=integers(np.append(prefix_ends, self.subtree_ends) + self.cached),
+            routing=torch.tensor(self.routing, device=device),
+            nodes=integers(self.nodes),
+            temperatures=torch.tensor(self.temperatures, device=device),
+            kept_ids=integers(self.kept_ids),
+            distributions=integers(self.distributions),
+            targets=integers(self.targets),
+            rows=integers(self.rows),
+            splits_episodes=self.splits_episodes,
+            prefix=prefix,
+        )
 
 
 def pack(
-    turns: list[TrainedTurn], multiple_of: int = 1, trunk: Trunk | None = None, role: TrunkRole | None = None
-) -> PackedBatch:
-    """One micro-batch, padded with lone tokens to a multiple of `multiple_of` nodes, and never empty."""
-    turns = sorted(turns, key=lambda turn: turn.inputs)
-    sequences = [turn.inputs for turn in turns]
-    token_ids: list[int] = []
-    positions: list[int] = []
-    subtree_ends = np.zeros(sum(map(len, sequences)) + multiple_of, dtype=np.int64)
-    path: list[int] = []  # the nodes of the sequence at hand
-    distributions: dict[tuple[int, float, tuple[int, ...]], int] = {}
-    terms: list[tuple[int, int, int]] = []
-    routing: list[np.ndarray] = []
-    for trained, sequence, shared in zip(turns, sequences, shared_with_previous(sequences), strict=True):
-        path[shared:] = range(len(token_ids), len(token_ids) + len(sequence) - shared)
-        token_ids += sequence[shared:]
-        positions += range(shared, len(sequence))
-        subtree_ends[path] = len(token_ids)
-        turn = trained.turn
-        if turn.expert_routing:
-            routing.append(
-                np.frombuffer(base64.b64decode(turn.expert_routing), np.uint8).reshape(len(sequence), -1)[shared:]
-            )
-        for index, target in enumerate(turn.generation_token_ids):
-            # A greedy token records the model's raw log-probability.
-            kept = tuple(turn.generation_kept_ids[index]) if turn.generation_kept_ids and turn.temperature else ()
-            key = (path[len(turn.prompt_token_ids) - 1 + index], turn.temperature or 1.0, kept)
-            terms.append((distributions.setdefault(key, len(distributions)), target, trained.first_term + index))
+    tree: PrefixTree, pieces: list[Piece], multiple_of: int = 1, splits_episodes: bool = False
+) -> list[MicroBatch]:
+    """The micro-batches of pieces that run in this order, each padded to a multiple of `multiple_of` nodes."""
+    places = np.empty(len(tree.token_ids), np.int32)  # of the tree's nodes in the piece at hand
+    batches = []
+    for index, piece in enumerate(pieces):
+        nodes, samples, count = piece.nodes, piece.samples, len(piece.nodes)
+        places[nodes] = np.arange(count)
+        cached, padding = int(tree.positions[nodes[0]]), -count % multiple_of
+        # What its neighbours read from the cache beyond its own prefix.
+        for_next, for_last = (
+            places[tree.path(pieces[other].nodes[0], cached)[:-1]] if 0 <= other < len(pieces) else places[:0].copy()
+            for other in (index + 1, index - 1)
+        )
+        sample_nodes, temperatures = places[tree.sample_nodes[samples]], tree.temperatures[samples]
+        starts_distribution = _differs_from_previous(tree, samples)
+        ends = np.append(nodes.searchsorted(tree.subtree_ends[nodes]), np.arange(count, count + padding) + 1)
+        padded = np.append(nodes, nodes[-1:].repeat(padding))
+        batch = MicroBatch(
+            token_ids=np.append(tree.token_ids[nodes], np.zeros(padding, np.int32)),
+            positions=np.append(tree.positions[nodes], np.zeros(padding, np.int32)),
+            subtree_ends=ends.astype(np.int32),
+            routing=np.zeros((0, 0), np.uint8) if tree.routing is None else tree.routing.take(padded, axis=0),
+            nodes=sample_nodes[starts_distribution],
+            temperatures=temperatures[starts_distribution],
+            kept_ids=tree.kept_ids.take(samples[starts_distribution], axis=0),
+            distributions=starts_distribution.cumsum(dtype=np.int32) - 1,
+            targets=tree.targets[samples],
+            rows=tree.rows[samples],
+            cached=cached,
+            nodes_to_cache=for_next,
+            nodes_to_uncache=for_last,
+            padding=padding,
+            backward=piece.backward,
+            splits_episodes=splits_episodes,
+        )
+        batches.append(batch)
+    return batches
 
-    real, borrowed = len(token_ids), trunk.length if trunk and role == "borrow" else 0
-    padding = -(real - borrowed) % multiple_of if real else multiple_of
-    subtree_ends[real : real + padding] = range(real + 1, real + padding + 1)
-    kept_ids = np.full((len(distributions), max((len(key[2]) for key in distributions), default=0)), -1)
-    for row, (_, _, kept) in enumerate(distributions):
-        kept_ids[row, : len(kept)] = kept
-    routed = np.zeros((0, 0), np.uint8)
-    if routing and len(routing) == len(turns):
-        routed = np.pad(np.concatenate(routing), [(0, padding), (0, 0)], mode="edge")[borrowed:]
-    term_columns = torch.tensor(sorted(terms), dtype=torch.int64).reshape(-1, 3).T.contiguous()
-    return PackedBatch(
-        token_ids=torch.tensor(token_ids[borrowed:] + [0] * padding),
-        positions=torch.tensor(positions + [0] * padding),
-        subtree_ends=torch.tensor(subtree_ends[: real + padding]),
-        routing=torch.from_numpy(routed),
-        nodes=torch.tensor([key[0] - borrowed for key in distributions], dtype=torch.int64),
-        temperatures=torch.tensor([key[1] for key in distributions], dtype=torch.float32),
-        kept_ids=torch.from_numpy(kept_ids),
-        distributions=term_columns[0],
-        targets=term_columns[1],
-        terms=term_columns[2],
-        trunk=trunk,
-        role=role,
+
+def idle_batch(tokens: int) -> MicroBatch:
+    """Padding alone, for a rank that must join a pass in which it has nothing to compute."""
+    none, zeros = np.zeros(0, np.int32), np.zeros(tokens, np.int32)
+    return MicroBatch(
+        token_ids=zeros,
+        positions=zeros,
+        subtree_ends=np.arange(1, tokens + 1, dtype=np.int32),
+        routing=np.zeros((0, 0), np.uint8),
+        nodes=none,
+        temperatures=np.zeros(0, np.float32),
+        kept_ids=np.zeros((0, 0), np.int32),
+        distributions=none,
+        targets=none,
+        rows=none,
+        cached=0,
+        nodes_to_cache=none,
+        nodes_to_uncache=none,
+        padding=tokens,
+        backward=False,
+        splits_episodes=False,
     )
 
 
-def shared_with_previous(sequences: list[list[int]]) -> list[int]:
-    lengths = []
-    for previous, sequence in itertools.pairwise([[], *sequences]):
-        different = (index for index, (a, b) in enumerate(zip(previous, sequence, strict=False)) if a != b)
-        lengths.append(next(different, min(len(previous), len(sequence))))
-    return lengths
+def _differs_from_previous(tree: PrefixTree, samples: np.ndarray) -> np.ndarray:
+    """Whether each token was sampled from another distribution than the one before it."""
+    differs = np.diff(tree.sample_nodes[samples], prepend=-1) != 0
+    siblings = np.flatnonzero(~differs)
+    later, earlier = samples[siblings], samples[siblings - 1]
+    other_ids = (tree.kept_ids[later] != tree.kept_ids[earlier]).any(axis=1)
+    differs[siblings] = other_ids | (tree.temperatures[later] != tree.temperatures[earlier])
+    return differs

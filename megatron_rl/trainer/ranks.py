@@ -24,7 +24,7 @@ from megatron_rl.config.hosts import engine_settings
 from megatron_rl.memory.advice import trainer_advice
 from megatron_rl.memory.plan import plan_for
 from megatron_rl.monitors.statistics import Metrics
-from megatron_rl.trainer.backend.world import megatron_world
+from megatron_rl.trainer.backend.world import data_parallel_rank, megatron_world
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.rank_watch import RankWatch
 from rl_base.devices.collectives import broadcast_frame
@@ -121,7 +121,10 @@ class Ranks:
                     self.sender.release(release)
             dist.barrier(self._orders)  # no rank takes memory that an engine still holds
         with self._phase("update"):
-            metrics = self._learner.update(order.step, order.groups, order.advantages, check, before_change)
+            share = self._learner.plan(order.groups, order.advantages)[data_parallel_rank()]
+            self._learner.begin_update(order.step, share, check)
+            before_change()
+            metrics = self._learner.finish_update(check)
             if release:
                 self._learner.policy.release_gradients()
         if release:

@@ -32,7 +32,7 @@ def cases():
 
 
 def write_layout(folder, model, **settings):
-    # The system prompt is a trunk that several micro-batches share.
+    # The system prompt is a prefix that several micro-batches share.
     tasks = {"train": "tasks.jsonl", "reward": "reward.py:share_of_a", "system_prompt": "Answer in a few letters."}
     settings["environments"] = [tasks]
     trainer = {"micro_batch_tokens": 70, "verify_handoff": True, "recompute": True}

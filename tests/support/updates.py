@@ -2,8 +2,12 @@
 
 import random
 
+import numpy as np
 import torch
 
+from megatron_rl.trainer.micro_batches import cut_tree
+from megatron_rl.trainer.packing import pack
+from megatron_rl.trainer.prefix_tree import PrefixTree, TrainedTurn
 from rollout.trajectory import Group, Trajectory, Turn
 from tests.support.tiny_models import reference_log_probs
 
@@ -16,6 +20,14 @@ def episode(reference, prompt, generated, reward=0.0, temperature=1.0, kept_ids=
 
 def group_of(*trajectories, index=0):
     return Group(index, "env", str(index), list(trajectories))
+
+
+def packed(*turns, device="cpu"):
+    """These turns as one micro-batch, with their sampled tokens' rows in this order."""
+    rows = np.cumsum([0, *(turn.sampled_length for turn in turns)])
+    tree = PrefixTree([TrainedTurn(turn, row) for turn, row in zip(turns, rows, strict=False)])
+    [batch] = pack(tree, cut_tree(tree, budget=len(tree.token_ids)))
+    return batch.to(device)
 
 
 def sibling_groups(reference, temperature=1.0):

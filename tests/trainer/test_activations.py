@@ -5,12 +5,12 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from megatron_rl.trainer.backend import cheap_results, feed_forward, layers, model, norms
-from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.training import choose_kernels
 from rl_base.kernels.training.cuda import TritonKernels
 from rl_base.kernels.training.reference import Kernels
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
+from tests.support.updates import packed
 
 DTYPES = (torch.bfloat16, torch.float32)
 
@@ -39,7 +39,7 @@ def saved_for_each_token(gpt, monkeypatch):
 
     def saved_bytes(tokens):
         storages.clear()
-        gpt(pack([TrainedTurn(Turn(list(range(tokens)), [1], [], "stop"), 0)]).to(DEVICE))
+        gpt(packed(Turn(list(range(tokens)), [1], [], "stop"), device=DEVICE))
         return sum(storage.nbytes() for storage, layer in storages.items() if layer == 2)
 
     noting = torch.autograd.graph.saved_tensors_hooks(note, hooks.unpack_hook)

@@ -113,14 +113,16 @@ def test_loss_and_gradient_of_every_update_match_trl(make_learner, tiny_model, o
     parts = [slice(n, n + 1) for n in range(3)] if "mini_batches" in ours else [slice(None)] * 2
     losses = []
 
-    def compare():
+    def compare(learning_rate, apply=learner.policy.apply_gradients):
         policy, part = copy.deepcopy(initial), parts[len(losses)]
         policy.load_state_dict(dict(learner.weights()), strict=False)
         loss = trl_loss(policy, initial, initial, groups[part], advantages[part], **theirs)
         assert_same_gradients(learner, gradients_of(policy, loss))
         losses.append(loss.item())
+        return apply(learning_rate)
 
-    metrics = learner.update(1, groups, advantages, before_change=compare)
+    learner.policy.apply_gradients = compare
+    metrics = learner.update(1, groups, advantages)
     assert len(losses) == len(parts)
     assert metrics["lm loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-5)
     assert metrics["rl/truncated_from_above"] > 0

@@ -11,7 +11,6 @@ from megatron_rl.memory import sizes
 from megatron_rl.store import export
 from megatron_rl.store.initial_model import describe_model
 from megatron_rl.trainer.backend import feed_forward, layers, norms, output_layer
-from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.training.cuda import TritonKernels
 from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
@@ -24,6 +23,7 @@ from tests.support.updates import (
     gradients_in,
     gradients_of,
     group_of,
+    packed,
     plain_loss,
     sibling_groups,
     weights_in,
@@ -106,7 +106,7 @@ def test_exactly_the_sampled_tokens_are_trained(make_learner, tiny_model):
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -1]])))
 
 
-@pytest.mark.parametrize(("budget", "forwarded"), [(100, 13), (3, 14)])
+@pytest.mark.parametrize(("budget", "forwarded"), [(100, 13), (11, 14), (3, 21)])
 def test_the_loss_does_not_depend_on_micro_batching(make_learner, tiny_model, budget, forwarded):
     reference = load_reference(tiny_model())
     learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": budget})
@@ -121,8 +121,8 @@ def test_packed_sequences_do_not_see_each_other(make_learner, tiny_model):
 
     def log_probs(first_prompt):
         first, second = Turn(first_prompt, [3, 4], [], "stop"), Turn([9, 8, 7], [6, 5, 4], [], "stop")
-        batch = pack([TrainedTurn(first, 0), TrainedTurn(second, 2)]).to(DEVICE)
-        return model(batch)[0][batch.terms.argsort()]
+        batch = packed(first, second, device=DEVICE)
+        return model(batch)[0][batch.rows.argsort()]
 
     before, after = log_probs([1, 2, 3]), log_probs([1, 200, 100])
     assert torch.equal(before[2:], after[2:])
@@ -161,7 +161,7 @@ def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monk
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("common", [0, 50])
 def test_a_long_prefix_of_many_micro_batches_is_computed_twice(make_learner, tiny_model, recompute, common):
-    """One trunk for all where the groups share most of their prompts, and otherwise one for each."""
+    """One shared prefix for all where the groups share most of their prompts, and otherwise one for each."""
     reference, trainer = load_reference(tiny_model("qwen3")), {"micro_batch_tokens": 80, "recompute": recompute}
     prompts = [[7] * common + list(range(first, first + 55 - common)) for first in (10, 100)]
     groups = [group_of(*(episode(reference, prompt, [n] * 21) for n in range(8))) for prompt in prompts]

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from megatron_rl.trainer.packing import TrainedTurn, pack
 from rl_base.kernels.inference.cpu.library import load_library
 from rl_base.kernels.training import cpu, cuda
 from rl_base.kernels.training.reference import AttentionInputs, Kernels, SoftmaxGradient
@@ -15,6 +14,7 @@ from rl_base.kernels.training.tree_attention import tree_attention
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
 from tests.support.kernel_cases import BUILDS, assert_close
+from tests.support.updates import packed
 
 REFERENCE = Kernels()
 
@@ -61,7 +61,7 @@ def random_tree(rng):
     def ids():
         return [token for _ in range(rng.randint(1, 3)) for token in [rng.randint(1, 2)] * rng.choice([1, 7, 50])]
 
-    return pack([TrainedTurn(Turn(ids(), ids(), [], "stop"), 0) for _ in range(rng.randint(1, 6))]).subtree_ends
+    return packed(*(Turn(ids(), ids(), [], "stop") for _ in range(rng.randint(1, 6)))).subtree_ends
 
 
 def assert_same_function(ours, exact, inputs, *constants):
@@ -150,7 +150,7 @@ def test_trainer_kernel_self_attention_equals_a_dense_mask(
 ):
     kernels, dtype, _ = build
     turns = [Turn([1] * 37, [first] * length, [], "stop") for first, length in ((2, 35), (3, 9), (4, 2))]
-    ends = pack([TrainedTurn(turn, 0) for turn in turns]).subtree_ends
+    ends = packed(*turns).subtree_ends
     angles, borrowed = 6 * torch.rand(len(ends), rotary_dim // 2), 35 * borrows
     inputs = [torch.randn(len(ends) - borrowed, kv_heads, group + 2, head_dim)]
     inputs += [torch.randn(borrowed, kv_heads, 2, head_dim), *[1 + 0.2 * torch.randn(2, head_dim)] * normed]

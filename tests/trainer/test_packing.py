@@ -1,94 +1,203 @@
+"""The planner and the packer, on random trees. A stand-in for the model follows ids and gradients through the cache."""
+
 import itertools
+from collections import Counter
 from unittest.mock import patch
 
-import torch
-from hypothesis import given
+import numpy as np
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_rl.trainer import micro_batches
-from megatron_rl.trainer.packing import TrainedTurn, pack
-from rollout.trajectory import Turn
+from megatron_rl.config import Config
+from megatron_rl.trainer import prefix_tree
+from megatron_rl.trainer.shares import Share, plan_shares
+from rl_base.runtime.arrays import KEPT_IDS, LOG_PROBS
+from rl_base.runtime.errors import RunFailed
+from rollout.shared_array import SharedArray
+from rollout.trajectory import Group, Trajectory, Turn
 
-# Few symbols, so that sequences often share a start, contain each other or are equal.
-IDS = st.lists(st.integers(1, 2), min_size=1, max_size=6)
-
-
-def numbered(pairs):
-    starts = itertools.accumulate((len(generated) for _, generated in pairs), initial=0)
-    return [TrainedTurn(Turn(*pair, [], "stop"), start) for pair, start in zip(pairs, starts, strict=False)]
-
-
-TURNS = st.lists(st.tuples(IDS, IDS), min_size=1, max_size=10).map(numbered)
+SEEDED = settings(derandomize=True, max_examples=50, deadline=None)
+# Few symbols, so that sequences often share a start, contain each other or are equal. As bytes they sort the other way.
+IDS = st.lists(st.sampled_from([2, 256]), min_size=1, max_size=6)
 
 
-def tree_size(turns):
-    return len({tuple(turn.inputs[:end]) for turn in turns for end in range(1, len(turn.inputs) + 1)})
+@st.composite
+def episodes(draw):
+    """Lists of (prompt, reply). A turn continues all of the one before it, or a part."""
+    start, drawn = draw(IDS), []
+    for _ in range(draw(st.integers(1, 6))):
+        turns = [(start + draw(IDS), draw(IDS))]
+        for dropped in draw(st.lists(st.sampled_from([0, 0, 1, 4]), max_size=2)):
+            history = turns[-1][0] + turns[-1][1]
+            turns.append((history[: len(history) - dropped] + draw(IDS), draw(IDS)))
+        drawn.append(turns)
+    return drawn
 
 
-def split_turns(units, budget):
-    return [batch for stretch in micro_batches.plan_ranks(units, budget, 1)[0] for batch in stretch.batches]
+def config_for(whole=False, **parallel):
+    grpo = {"ratio": "sequence" if whole else "token"}
+    return Config(model="m", environments=[{"type": "arithmetic"}], grpo=grpo, parallel=parallel)
 
 
-def dense_mask(batch):
-    nodes = torch.arange(len(batch.token_ids))
-    return (nodes <= nodes[:, None]) & (nodes[:, None] < batch.subtree_ends)
+def plan(episodes, budget, whole=False, multiple_of=1, **parallel):
+    """A sampled token's log-probability is its number in the step, and a token's routing is its position."""
+    numbers = itertools.count()
+
+    def turn(prompt, reply):
+        ids, routing = np.array(prompt + reply, np.int32), np.arange(len(prompt + reply) - 1, dtype=np.uint8)
+        streams = {LOG_PROBS: np.array([next(numbers) for _ in reply]), KEPT_IDS: np.array(reply, np.int32)[:, None]}
+        return Turn.from_arrays(SharedArray(ids), len(prompt), streams, "stop", routing=SharedArray(routing))
+
+    group = Group(0, "env", "0", [Trajectory([turn(*pair) for pair in turns], [], 1.0) for turns in episodes])
+    with patch.object(prefix_tree, "_SORT_KEY_TOKENS", 3):
+        shares = plan_shares([group], [[1.0] * len(episodes)], config_for(whole, **parallel), budget, multiple_of)
+    return [Share.decode(share.encode()) for share in shares]
 
 
-@given(TURNS, st.integers(1, 4))
-def test_each_prefix_is_one_node_and_each_sampled_token_one_term_in_its_own_context(turns, multiple_of):
-    batch = pack(turns, multiple_of)
-    assert len(batch.token_ids) == tree_size(turns) + -tree_size(turns) % multiple_of
-    assert torch.equal(dense_mask(batch).sum(1) - 1, batch.positions)
-    contexts = [batch.token_ids[dense_mask(batch)[node]].tolist() for node in batch.nodes[batch.distributions]]
-    found = sorted(zip(batch.terms.tolist(), contexts, batch.targets.tolist(), strict=True))
-    assert found == [
-        (trained.first_term + index, trained.turn.prompt_token_ids + trained.turn.generation_token_ids[:index], target)
-        for trained in turns
-        for index, target in enumerate(trained.turn.generation_token_ids)
-    ]
+def sampled_tokens(episodes):
+    """The context and the id of each, by its number."""
+    pairs = [pair for turns in episodes for pair in turns]
+    return [((*prompt, *reply[:index]), token) for prompt, reply in pairs for index, token in enumerate(reply)]
 
 
-@given(TURNS, st.integers(1, 30))
-def test_micro_batches_keep_the_budget_and_repeat_as_little_as_any_cut_could(turns, budget):
-    batches = split_turns([[turn] for turn in turns], budget)
-    ordered = [turn for batch in batches for turn in batch]
-    assert sorted(turn.first_term for turn in ordered) == [turn.first_term for turn in turns]
-
-    def fits(parts):
-        return all(tree_size(part) <= budget or len(part) == 1 for part in parts)
-
-    assert fits(batches)
-    cuts = (cut for count in range(len(turns)) for cut in itertools.combinations(range(1, len(turns)), count))
-    splits = ([ordered[a:b] for a, b in itertools.pairwise([0, *cut, len(turns)])] for cut in cuts)
-    assert sum(map(tree_size, batches)) == min(sum(map(tree_size, split)) for split in splits if fits(split))
+def prefixes(pairs):
+    return {tuple(prompt + reply)[:end] for prompt, reply in pairs for end in range(1, len(prompt + reply))}
 
 
-@given(TURNS, st.integers(1, 30))
-def test_the_turns_of_a_unit_stay_together(turns, budget):
-    units = [turns[start : start + 2] for start in range(0, len(turns), 2)]
-    for batch in split_turns(units, budget):
-        whole = [unit for unit in units if unit[0] in batch]
-        assert sorted(t.first_term for t in batch) == [t.first_term for unit in whole for t in unit]
-        assert tree_size(batch) <= budget or len(whole) == 1
-
-
-@given(TURNS, IDS, st.integers(1, 12), st.integers(1, 3), st.integers(1, 2))
-def test_trunks_only_save_tokens_and_every_term_is_packed_once(turns, start, budget, ranks, unit_size):
-    turns = numbered([(start + t.turn.prompt_token_ids, t.turn.generation_token_ids) for t in turns])
-    units = [turns[first : first + unit_size] for first in range(0, len(turns), unit_size)]
-
-    def packed():
-        plans = micro_batches.plan_ranks(units, budget, ranks)
-        return [batch for plan in plans for stretch in plan for batch in stretch.pack(1)]
-
-    with patch.object(micro_batches, "_SHORTEST_TRUNK", 1):
-        batches = packed()
-    assert sum(len(batch.token_ids) for batch in batches) <= sum(len(batch.token_ids) for batch in packed())
-    terms = torch.cat([batch.terms for batch in batches]).tolist()
-    assert sorted(terms) == list(range(sum(len(t.turn.generation_token_ids) for t in turns)))
+def paths_in(batches):
+    """For each micro-batch, the ids that each of its own nodes attends to."""
+    cache = ()
     for batch in batches:
-        assert batch.nodes.min() >= 0
-        if batch.role == "lend":
-            lent = batch.token_ids[: batch.trunk.length].tolist()
-        if batch.trunk:
-            assert all(t.inputs[: len(lent)] == lent for t in turns if t.first_term in batch.terms)
+        assert len(cache) >= batch.cached
+        ids, tensors = np.array([*cache[: batch.cached], *batch.token_ids]), batch.to("cpu")
+        nodes, ends = np.arange(len(ids)), tensors.subtree_ends.numpy()
+        sees = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+        assert (sees.sum(1) - 1).tolist() == tensors.positions.tolist()
+        paths = [tuple(ids[row].tolist()) for row in sees[batch.cached :]]
+        cache = (*cache[: batch.cached], *batch.token_ids[batch.nodes_to_cache].tolist())
+        assert [paths[node] for node in batch.nodes_to_cache] == [
+            cache[: n + 1] for n in range(batch.cached, len(cache))
+        ]
+        yield batch, paths
+
+
+def follow_gradients(share, expected):
+    """How often each sampled token's gradient reaches each of its ancestors. It starts once its episode is scored."""
+    [part], reached = share.mini_batches, Counter()
+    numbers, episode_of = share.streams["engine_log_probs"].astype(int), share.streams["episodes"]
+    scored, started, left = np.zeros(len(numbers), bool), set(), Counter()
+    for training, batches in ((False, part.scoring), (True, part.training)):
+        for batch, paths in paths_in(batches):
+            real = len(paths) - batch.padding
+            assert batch.routing[:real].flatten().tolist() == batch.positions[:real].tolist()
+            contexts = [paths[node] for node in batch.nodes[batch.distributions]]
+            assert list(zip(contexts, batch.targets.tolist(), strict=True)) == [
+                expected[n] for n in numbers[batch.rows]
+            ]
+            assert batch.kept_ids[batch.distributions].flatten().tolist() == batch.targets.tolist()
+            scored[batch.rows] = True
+            if not (training and batch.backward):
+                continue
+            for row, context in zip(batch.rows, contexts, strict=True):
+                if batch.splits_episodes and (row in started or not scored[episode_of == episode_of[row]].all()):
+                    continue
+                started.add(row)
+                for end in range(1, len(context) + 1):
+                    (left if end <= batch.cached else reached)[numbers[row], context[:end]] += 1
+            uncached = {paths[node] for node in batch.nodes_to_uncache}
+            reached.update({key: left.pop(key) for key in list(left) if key[1] in uncached})
+            assert all(len(path) <= batch.cached for _, path in left), "a gradient was left beyond the cache's end"
+    return reached
+
+
+def training_batches(shares):
+    return [batch for share in shares for batch in share.mini_batches[0].training]
+
+
+def forwarded(shares):
+    return sum(len(batch.token_ids) for batch in training_batches(shares))
+
+
+@SEEDED
+@given(episodes(), st.integers(2, 40), st.booleans(), st.integers(1, 2), st.integers(1, 3))
+def test_each_gradient_reaches_its_whole_context_once_within_the_budget(episodes, budget, whole, multiple_of, ranks):
+    shares, expected = plan(episodes, budget, whole, multiple_of, data=ranks), sampled_tokens(episodes)
+    reached = sum((follow_gradients(share, expected) for share in shares), Counter())
+    assert reached == Counter(
+        (number, context[:end]) for number, (context, _) in enumerate(expected) for end in range(1, len(context) + 1)
+    )
+    for batch in training_batches(shares) + [it for share in shares for it in share.mini_batches[0].scoring]:
+        assert 0 < len(batch.token_ids) <= budget
+        assert len(batch.token_ids) % multiple_of == 0
+
+
+@SEEDED
+@given(episodes(), st.integers(1, 60))
+def test_no_token_is_computed_more_than_twice_and_each_once_where_the_tree_fits(episodes, budget):
+    tree = prefixes(pair for turns in episodes for pair in turns)
+    passes = Counter(path for _, paths in paths_in(training_batches(plan(episodes, budget))) for path in paths)
+    assert passes.keys() == tree
+    assert max(passes.values()) <= (1 if len(tree) <= budget else 2)
+
+
+@SEEDED
+@given(episodes(), st.integers(0, 20))
+def test_turns_that_fit_cost_no_more_than_under_any_cut_without_a_cache(episodes, spare):
+    pairs = sorted((turns[-1] for turns in episodes), key=lambda pair: (pair[0] + pair[1])[:-1])
+    budget = max(len(prefixes([pair])) for pair in pairs) + spare
+    cuts = (cut for count in range(len(pairs)) for cut in itertools.combinations(range(1, len(pairs)), count))
+    splits = ([len(prefixes(pairs[a:b])) for a, b in itertools.pairwise([0, *cut, len(pairs)])] for cut in cuts)
+    least = min(sum(sizes) for sizes in splits if max(sizes) <= budget)
+    for whole in (False, True):
+        assert forwarded(plan([[pair] for pair in pairs], budget, whole)) <= least
+
+
+@SEEDED
+@given(episodes(), st.integers(1, 40), st.integers(1, 2))
+def test_a_loss_over_episodes_gets_those_that_fit_in_one_micro_batch(episodes, budget, ranks):
+    found = []
+    for share in plan(episodes, budget, whole=True, data=ranks):
+        for batch in share.mini_batches[0].training:
+            found += (
+                Counter(share.streams["episodes"][batch.rows].tolist()).items() if not batch.splits_episodes else []
+            )
+    short = [(number, turns) for number, turns in enumerate(episodes) if len(prefixes(turns)) <= budget]
+    assert sorted(found) == [(number, sum(len(reply) for _, reply in turns)) for number, turns in short]
+
+
+@SEEDED
+@given(episodes(), st.integers(1, 20), st.booleans())
+def test_ranks_that_share_experts_make_the_same_passes(episodes, budget, whole):
+    shares, expected = plan(episodes, budget, whole, expert=2), sampled_tokens(episodes)
+    first, second = (share.mini_batches[0] for share in shares)
+    assert [batch.backward for batch in first.training] == [batch.backward for batch in second.training]
+    assert len(first.scoring) == len(second.scoring)
+    reached = sum((follow_gradients(share, expected) for share in shares), Counter())
+    assert (set(reached.values()), len(reached)) == ({1}, sum(len(context) for context, _ in expected))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_what_a_rank_receives_shrinks_in_proportion_to_the_data_ranks(whole):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(1000, size=50).tolist() for _ in range(16)]
+    episodes = [[(prompt, rng.integers(1000, size=200).tolist())] for prompt in prompts for _ in range(8)]
+    [alone] = plan(episodes, 1024, whole)
+    for ranks in (2, 4, 16):
+        largest = max(len(share.encode()) for share in plan(episodes, 1024, whole, data=ranks))
+        assert largest < 1.05 * len(alone.encode()) / ranks
+
+
+def test_a_share_grows_with_the_tokens_of_an_episode_and_not_with_their_square():
+    def size(turns):
+        ids = list(range(20 * turns))
+        episode = [(ids[: 20 * turn + 10], ids[20 * turn + 10 : 20 * turn + 20]) for turn in range(turns)]
+        return len(plan([episode], 40)[0].encode())
+
+    assert size(60) < 2.1 * size(30)
+
+
+def test_a_stream_that_some_turn_lacks_is_refused_by_name():
+    turns = [Turn([1], [2], [-1.0], "stop", streams=streams) for streams in ({"teacher": np.zeros(1)}, {})]
+    with pytest.raises(RunFailed, match="the stream 'teacher' must have a value for each sampled token"):
+        plan_shares([Group(0, "env", "0", [Trajectory(turns, [], 1.0)])], [[1.0]], config_for(), 100)

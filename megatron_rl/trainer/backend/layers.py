@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.attention import SelfAttention
 
-from megatron_rl.trainer.packing import PackedBatch, Trunk
+from megatron_rl.trainer.packing import PackedBatch
 from rl_base.kernels.training import choose_kernels
 from rl_base.kernels.training.reference import AttentionInputs
 
@@ -44,35 +44,10 @@ class TreeAttention(SelfAttention):
     ) -> tuple[torch.Tensor, None]:
         qkv = self.linear_qkv(hidden_states)[0]
         qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
-        borrowed = qkv.new_empty(0, qkv.shape[1], 2, qkv.shape[3])
-        if trunk := attention_bias.batch.trunk:
-            if attention_bias.batch.role == "borrow":
-                borrowed = self._borrow(trunk)
-            else:
-                self._lend_or_settle(qkv, trunk, attention_bias)
+        cached = qkv.new_empty(0, qkv.shape[1], 2, qkv.shape[3])
+        if prefix := attention_bias.batch.prefix:
+            qkv, cached = prefix.exchange(self, qkv, attention_bias.forward_only)
         qk_norm = torch.stack([self.q_layernorm.weight, self.k_layernorm.weight]) if self.config.qk_layernorm else None
         rotations, eps = attention_bias.rotations, self.config.layernorm_epsilon
-        inputs = AttentionInputs(qkv, borrowed, qk_norm, rotations, attention_mask, eps)
+        inputs = AttentionInputs(qkv, cached, qk_norm, rotations, attention_mask, eps)
         return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).self_attention(inputs).view(len(qkv), 1, -1))
-
-    def _borrow(self, trunk: Trunk) -> torch.Tensor:
-        def owe(gradient: torch.Tensor) -> None:
-            trunk.gradients[self] = gradient.float() + trunk.gradients.get(self, 0)
-
-        borrowed = trunk.heads[self].detach().requires_grad_()
-        borrowed.register_hook(owe)
-        return borrowed
-
-    def _lend_or_settle(self, qkv: torch.Tensor, trunk: Trunk, context: NodeContext) -> None:
-        def settle(gradient: torch.Tensor) -> torch.Tensor:
-            del trunk.heads[self]
-            total = gradient.clone()
-            total[: trunk.length, :, -2:] += trunk.gradients.pop(self)
-            return total
-
-        if context.batch.role == "lend":
-            trunk.heads[self] = qkv[: trunk.length, :, -2:].detach().clone(memory_format=torch.contiguous_format)
-        elif context.forward_only:
-            del trunk.heads[self]
-        elif qkv.requires_grad:  # not in the first of a recomputed layer's two passes
-            qkv.register_hook(settle)

@@ -15,10 +15,11 @@ from megatron_rl.config import Config
 from megatron_rl.trainer.backend.checkpointing import load_training_state, save_training_state
 from megatron_rl.trainer.backend.model import TreeGPT
 from megatron_rl.trainer.backend.optimizer import ShardedAdamW
-from megatron_rl.trainer.packing import PackedBatch
+from megatron_rl.trainer.packing import MicroBatch, PackedBatch
+from megatron_rl.trainer.prefix_cache import PrefixCache
 from rl_base.devices.memory import Releasable
 
-# From a micro-batch and its terms' log-probabilities and entropies to its share of the step's loss.
+# From a micro-batch and its sampled tokens' log-probabilities and entropies to its part of the step's loss.
 LossFunction = Callable[[PackedBatch, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -37,6 +38,7 @@ class Policy:
         self._optimizer = ShardedAdamW(buffers, settings, config.trainer.offload_optimizer)
         self._gradients = Releasable(buffer.grad_data for buffer in buffers)
         self.release_gradients()  # first, since the engine's weights are beside us while we start
+        torch.cuda.empty_cache()  # or the state would be cut from the freed block, and the rest of that block stranded
         self._optimizer.allocate_state()
         self._schedule = OptimizerParamScheduler(
             SimpleNamespace(param_groups=[]),  # only asked for the rate
@@ -57,7 +59,7 @@ class Policy:
         self._schedule.step(steps_done - self._schedule.num_steps)
         return float(self._schedule.get_lr({}))
 
-    def compute_gradients(self, batches: list[PackedBatch], loss: LossFunction, check: Callable[[], None]) -> None:
+    def compute_gradients(self, batches: list[MicroBatch], loss: LossFunction, check: Callable[[], None]) -> None:
         self._gradients.restore()
         self._replicated.zero_grad_buffer()
         run_batches(self._replicated, batches, loss, check, forward_only=False)
@@ -83,26 +85,34 @@ class Policy:
 
 def run_batches(
     model: torch.nn.Module,
-    batches: list[PackedBatch],
+    batches: list[MicroBatch],
     loss: LossFunction,
     check: Callable[[], None],
     forward_only: bool,
 ) -> None:
     """Runs Megatron's schedule. `loss` is called on the last stage only, and `check` before each micro-batch."""
+    gpt: Any = getattr(model, "module", model)
+    device = next(gpt.parameters()).device
+    cache = PrefixCache(longest=max((batch.cached for batch in batches), default=0))
     losses: list[torch.Tensor] = []
 
-    def forward_step(remaining: Iterator[PackedBatch], stage: torch.nn.Module) -> tuple[Any, Callable[..., Any] | None]:
+    def forward_step(remaining: Iterator[MicroBatch], stage: torch.nn.Module) -> tuple[Any, Callable[..., Any] | None]:
         check()
         # Megatron still holds the last loss. Its spent graph would split the freed memory into holes.
         while losses:
             losses.pop().detach_()
-        batch = next(remaining)
-        output = stage(batch)
+        micro_batch = next(remaining)
+        batch = micro_batch.to(device, cache)
+        with torch.set_grad_enabled(micro_batch.backward and not forward_only):
+            output = stage(batch)
+        # Megatron skips the backward pass of an output without a graph, but still sends the input's gradient.
+        if not (micro_batch.backward or forward_only or gpt.pre_process):
+            gpt.decoder.input_tensor.grad = torch.zeros_like(gpt.decoder.input_tensor)
         if not parallel_state.is_pipeline_last_stage():
             return output, None
         losses.append(loss(batch, *output))
         # The loss is already normalised over the step; a token count of 0 tells Megatron not to divide again.
-        return losses[-1], lambda value: (value, batch.terms.new_zeros((), dtype=torch.int), {})
+        return losses[-1], lambda value: (value, batch.rows.new_zeros((), dtype=torch.int), {})
 
     if batches:
         with torch.set_grad_enabled(not forward_only):
@@ -115,3 +125,4 @@ def run_batches(
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
+    cache.clear()  # the model still holds its last micro-batch

@@ -1,0 +1,168 @@
+"""Episodes that outgrow the micro-batch budget, against transformers on one sequence at a time."""
+
+import copy
+import itertools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rollout.trajectory import Trajectory
+from tests.support.tiny_models import load_reference
+from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss
+
+BUDGET = 24
+# Every token's loss depends on all of its episode, through both scores.
+WHOLE_EPISODE_LOSS = """
+import torch
+
+def loss(tokens):
+    same = (tokens.episodes == tokens.episodes[:, None]).float()
+    return -tokens.advantages * (same @ (tokens.log_probs + tokens.entropy) / same.sum(1)).exp()
+"""
+
+
+def conversation(reference, rng, prompt, turns, kept=7):
+    """Each turn continues the first `kept` of the last reply's 7 tokens, as under a template that drops reasoning."""
+    history, made = prompt, []
+    for _ in range(turns):
+        reply = rng.choices(range(256), k=7)
+        made += episode(reference, history, reply).turns
+        history = history + reply[:kept] + rng.choices(range(256), k=3)
+    return Trajectory(made, [], 0.0)
+
+
+def mixed_groups(reference):
+    """Linear and branching episodes, a long reply, a long prompt with short replies, and episodes that fit."""
+    rng = random.Random(0)
+    short, long, reply = (rng.choices(range(256), k=count) for count in (5, 55, 60))
+    talks = [conversation(reference, rng, short, *shape) for shape in ((6, 7), (5, 2), (2, 2))]
+    singles = [episode(reference, short, tokens) for tokens in (reply, [*reply[:30], 1, 2], reply[:3], [4, 5])]
+    siblings = [episode(reference, long, [first] * 9) for first in range(4)]
+    groups = [group_of(*talks), group_of(*singles), group_of(*siblings)]
+    return groups, [[rng.uniform(-1, 1) for _ in group.trajectories] for group in groups]
+
+
+def scores(model, trajectory):
+    """Log-probabilities and entropies."""
+    found = []
+    for turn in trajectory.turns:
+        logits = model(torch.tensor([turn.prompt_token_ids + turn.generation_token_ids])).logits
+        distribution = torch.distributions.Categorical(logits=logits[0, len(turn.prompt_token_ids) - 1 : -1])
+        found.append(
+            torch.stack([distribution.log_prob(torch.tensor(turn.generation_token_ids)), distribution.entropy()])
+        )
+    return torch.cat(found, dim=1)
+
+
+def episodes_with_advantages(groups, advantages):
+    return zip((it for group in groups for it in group.trajectories), itertools.chain(*advantages), strict=True)
+
+
+def gspo_loss(policy, initial, groups, advantages, kl_beta):
+    """With no clip in reach. The rollouts, the old weights and the reference are all `initial`'s."""
+    losses = []
+    for trajectory, advantage in episodes_with_advantages(groups, advantages):
+        gap = scores(initial, trajectory)[0].detach() - scores(policy, trajectory)[0]
+        losses.append(-advantage * (-gap.mean()).exp() + kl_beta * (gap.exp() - gap - 1).mean())
+    return torch.stack(losses).mean()
+
+
+def record_sizes(learner):
+    sizes = []
+    learner.policy.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].token_ids)))
+    return sizes
+
+
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_episodes_of_30_turns_take_two_passes_at_most_within_the_budget(make_learner, tiny_model, ratio):
+    reference, rng = load_reference(tiny_model()), random.Random(0)
+    groups = [group_of(*(conversation(reference, rng, [1, 2, 3, 4, 5], 30) for _ in range(2)))]
+    learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": 100}, grpo={"ratio": ratio})
+    sizes = record_sizes(learner)
+    metrics = learner.update(1, groups, [[1, -0.5]])
+    assert metrics["tokens/forward"] == sum(sizes) <= 2 * (5 + 2 * (30 * 10 - 4))
+    assert max(sizes) <= 100
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1, -0.5]])))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_long_turn_trains_within_the_budget(make_learner, tiny_model, recompute):
+    reference, rng = load_reference(tiny_model("qwen3")), random.Random(0)
+    groups = [group_of(episode(reference, rng.choices(range(256), k=40), rng.choices(range(256), k=71)))]
+    learner = make_learner(tiny_model("qwen3"), trainer={"micro_batch_tokens": BUDGET, "recompute": recompute})
+    sizes = record_sizes(learner)
+    assert learner.update(1, groups, [[1]])["max_inf_train_logprob_abs_diff"] < 1e-4
+    assert (max(sizes), sum(sizes)) == (BUDGET, 2 * 110 - BUDGET)
+    assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1]])))
+
+
+def test_a_sequence_ratio_is_exact_with_a_reference_and_several_optimizer_steps(make_learner, tiny_model):
+    initial = load_reference(tiny_model())
+    groups, advantages = mixed_groups(initial)
+    grpo = {"algorithm": "gspo", "clip_low": 0.9, "clip_high": 9, "kl_beta": 0.3, "mini_batches": 2, "iterations": 2}
+    learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": BUDGET}, grpo=grpo, optimizer={"lr": 1e-3})
+    sizes, losses = record_sizes(learner), []
+
+    def compare(learning_rate, apply=learner.policy.apply_gradients):
+        policy, part = copy.deepcopy(initial), [slice(0, 1), slice(1, 3)][len(losses) % 2]
+        policy.load_state_dict(dict(learner.weights()), strict=False)
+        losses.append(gspo_loss(policy, initial, groups[part], advantages[part], 0.3))
+        assert_same_gradients(learner, gradients_of(policy, losses[-1]))
+        return apply(learning_rate)
+
+    learner.policy.apply_gradients = compare
+    metrics = learner.update(1, groups, advantages)
+    assert (len(losses), max(sizes)) == (4, BUDGET)
+    assert metrics["lm loss"] == pytest.approx(sum(losses).item() / 4, abs=1e-5)
+    assert metrics["rl/kl_term"] > 1e-4
+
+
+def test_a_custom_loss_sees_each_episode_whole_and_once(make_learner, tiny_model, tmp_path):
+    (tmp_path / "whole.py").write_text(WHOLE_EPISODE_LOSS)
+    reference = load_reference(tiny_model())
+    groups, advantages = mixed_groups(reference)
+    grpo = {"custom_loss": f"{tmp_path}/whole.py:loss", "loss_mean": "sequences"}
+    learner = make_learner(tiny_model(), trainer={"micro_batch_tokens": BUDGET}, grpo=grpo)
+    pairs = episodes_with_advantages(groups, advantages)
+    loss = torch.stack([-advantage * scores(reference, it).sum(0).mean().exp() for it, advantage in pairs]).mean()
+    assert learner.update(1, groups, advantages)["lm loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_gradients(learner, gradients_of(reference, loss))
+
+
+def test_every_layout_trains_long_episodes_exactly(tiny_model, tmp_path):
+    layouts = {
+        "pipeline": ("qwen3", {"pipeline": 2}, "token", False),
+        "pipeline_recomputed": ("qwen3", {"pipeline": 2}, "sequence", True),
+        "tensor": ("qwen3", {"tensor": 2}, "token", False),
+        "sequence": ("qwen3", {"tensor": 2, "sequence": True}, "sequence", True),
+        "data": ("qwen3", {"data": 2}, "token", False),
+        "expert": ("qwen3_moe", {"expert": 2}, "token", True),
+        "expert_whole": ("qwen3_moe", {"expert": 2}, "sequence", False),
+    }
+    steps, cases = {}, {}
+    for architecture in ("qwen3", "qwen3_moe"):
+        reference = load_reference(tiny_model(architecture))
+        groups, advantages = mixed_groups(reference)
+        steps[architecture] = (groups, advantages, gradients_of(reference, plain_loss(reference, groups, advantages)))
+    for name, (architecture, parallel, ratio, recompute) in layouts.items():
+        groups, advantages, _ = steps[architecture]
+        settings = {"parallel": parallel, "grpo": {"ratio": ratio, "kl_beta": 0.1}, "recompute": recompute}
+        cases[name] = {"model": tiny_model(architecture), "groups": groups, "advantages": advantages, **settings}
+    torch.save(cases, tmp_path / "cases.pt")
+
+    ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.layout_updates", tmp_path, it]) for it in "01"]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    results = torch.load(tmp_path / "rank0.pt")
+    assert results.keys() == layouts.keys()
+    for name, (gradients, metrics) in results.items():
+        groups, _, expected = steps[layouts[name][0]]
+        torch.testing.assert_close(gradients, expected, atol=2e-6, rtol=1e-3, msg=lambda text, at=name: f"{at}: {text}")
+        assert metrics["tokens/trained"] == sum(it.sampled_length for group in groups for it in group.trajectories)
+        assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4
