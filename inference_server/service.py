@@ -1,7 +1,6 @@
 """Starts the server and the engines. `megatron-rl serve` and training share this path."""
 
 import http.client
-import ipaddress
 import json
 import socket
 import time
@@ -15,6 +14,7 @@ from inference_server.launch import Launch, RemoteCoordinator, host_and_port
 from inference_server.replicas import Replicas, anonymous_memory
 from inference_server.transport.auth import API_KEY_VARIABLE, api_key_from_environment
 from rl_base.devices.names import Device, Precision
+from rl_base.runtime.addresses import is_loopback
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.processes import Supervisor
 
@@ -106,17 +106,10 @@ def check_server_config(config: InferenceConfig) -> None:
     api_key = api_key_from_environment()
     if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
         raise InputError(f"{API_KEY_VARIABLE} must be printable ASCII, with no space at either end")
-    if not api_key and not _is_loopback(config.host):
+    if not api_key and not is_loopback(config.host):
         raise InputError(f"host {config.host!r} is not loopback, so it needs an API key: set {API_KEY_VARIABLE}")
     if not api_key and config.zmq_port:
         raise InputError(f"zmq_port needs an API key: set {API_KEY_VARIABLE}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _listen(host: str, port: int) -> socket.socket:

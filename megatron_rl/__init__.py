@@ -3,19 +3,15 @@
 from pathlib import Path
 
 from megatron_rl.config import Config, load_config
-from rl_base.runtime.errors import Interrupted, RunFailed
+from rl_base.runtime.errors import InputError, Interrupted, RunFailed
 
-__all__ = ["Config", "Interrupted", "RunFailed", "load_config", "train"]
+__all__ = ["Config", "InputError", "Interrupted", "RunFailed", "load_config", "train"]
 
 
 def train(config: Config | str | Path) -> Path:
-    """Trains or resumes, and returns the run's folder. Raises ValueError for bad input, and otherwise RunFailed."""
+    """Trains or resumes, and returns the run's folder. Raises InputError for bad input, and otherwise RunFailed."""
     from megatron_rl.launch import run as launch
-    from rl_base.runtime.processes import ChildFailed
 
     config = config if isinstance(config, Config) else load_config(config)
-    try:
-        launch.train(config)
-    except ChildFailed as failure:
-        raise RunFailed(str(failure)) from failure
+    launch.train(config)
     return config.output_dir

@@ -7,8 +7,7 @@ import sys
 import traceback
 from types import ModuleType
 
-from rl_base.runtime.errors import Interrupted, RunFailed
-from rl_base.runtime.processes import ChildFailed
+from rl_base.runtime.errors import InputError, Interrupted, RunFailed
 from rl_base.runtime.terminal import printable
 
 _COMMANDS = {
@@ -41,9 +40,9 @@ def main(argv: list[str] | None = None) -> int:
     try:
         command, arguments = parse_command(sys.argv[1:] if argv is None else argv)
         return command.run(arguments)
-    except ValueError as error:
+    except InputError as error:
         return _fail(f"error: {error}", 2)
-    except (ChildFailed, RunFailed) as error:
+    except RunFailed as error:
         return _fail(f"error: {error}", 1)
     except Interrupted as interruption:
         return _fail(str(interruption), 128 + interruption.signal_number)

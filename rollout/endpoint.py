@@ -1,18 +1,18 @@
 """The HTTP client of the model's server: retries, and errors that say whose fault they are."""
 
 import asyncio
-import ipaddress
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgpack
 
+from rl_base.runtime.addresses import is_loopback, split_url
 from rl_base.runtime.arrays import COMPACT_REPLY, KEPT_IDS
+from rl_base.runtime.errors import InputError, RunFailed
 from rollout.open_files import max_server_connections
 from rollout.reply import Reply, take_reply
 
@@ -21,7 +21,7 @@ BUSY_SECONDS = 600.0  # a full queue (429) drains at the pace of generation, so 
 _TRANSIENT_STATUSES = {408, 500, 502, 503, 504}
 
 
-class EndpointError(RuntimeError):
+class EndpointError(RunFailed):
     """The server failed. This never becomes a reward."""
 
 
@@ -120,7 +120,7 @@ async def open_endpoint(url: str, api_key: str | None, model: str, exact_tokens:
         # Idle sockets close sooner than servers close them.
         connector=aiohttp.TCPConnector(limit=max_server_connections(), keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(sock_connect=30),  # a generation may take minutes
-        trust_env=not exact_tokens and not _is_loopback(urlsplit(url).hostname or ""),
+        trust_env=not exact_tokens and not is_loopback(split_url(url).hostname or ""),
     ) as session:
         yield Endpoint(session, url, model, exact_tokens)
 
@@ -132,7 +132,7 @@ async def served_model(url: str, api_key: str | None) -> str:
         (model,) = listing["data"]
         return model["id"]
     except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{url} does not list exactly one model, so name one: {str(listing)[:300]}") from None
+        raise InputError(f"{url} does not list exactly one model, so name one: {str(listing)[:300]}") from None
 
 
 def _error_from(url: str, status: int, text: str) -> EndpointError:
@@ -148,10 +148,3 @@ def _error_from(url: str, status: int, text: str) -> EndpointError:
         return EndpointError(quoted)
     too_long = code == "context_length_exceeded" or "maximum context length" in message
     return (ContextExceeded if too_long else RequestRefused)(quoted, status, code)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -124,7 +124,7 @@ class TaskSet:
                 sparse = player.sparse_columns if isinstance(player, SingleTurnPlayer) else ()
                 replace(player.columns, required=player.columns.required + sparse).rename(list(rows[0]))
                 player.check_row(rows[0])
-            except ValueError as error:
+            except InputError as error:
                 raise InputError(f"{config.name}: {error}") from None
             return rows
         return player.tasks(split) if isinstance(player, SteppedPlayer) and not config.train else ()

@@ -22,7 +22,8 @@ from inference_server.transport.protocol import CODEC, HEARTBEAT_SECONDS, Abort,
 from rl_base.devices.collectives import broadcast_frame
 from rl_base.devices.hardware import choose_device, choose_dtype, share_cores
 from rl_base.devices.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
-from rl_base.runtime.processes import WATCHDOG, ChildFailed
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.processes import WATCHDOG
 
 _RELAY_ADDRESS = "inproc://relay"
 _STALL_SECONDS = 600  # for one step or one hand-off
@@ -42,7 +43,7 @@ def main(details: EngineLaunch) -> None:
         gc.freeze()  # a full collection over torch's objects would pause a step
         (_follow if tp_group.rank else _lead)(launch, model)
     except OutOfMemory as error:
-        raise ChildFailed(str(error)) from error
+        raise RunFailed(str(error)) from error
 
 
 def _explaining(launch: Launch, phase: str) -> AbstractContextManager[None]:

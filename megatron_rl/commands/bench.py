@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 from inference_server.transport.auth import API_KEY_VARIABLE
+from rl_base.runtime.addresses import split_url
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.terminal import printable
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from inference_server.serving_benchmark import Load, first_model, measure
+    from megatron_rl.commands.serving_benchmark import Load, first_model, measure
 
     url, api_key = _base_url(args.url), os.environ.get(args.api_key_variable)
     model = args.model or asyncio.run(first_model(url, api_key))
@@ -87,7 +87,7 @@ def _check(result: dict[str, Any]) -> int:
 
 def _base_url(given: str) -> str:
     url = (given if "://" in given else f"http://{given}").rstrip("/")
-    return url if urlsplit(url).path else f"{url}/v1"
+    return url if split_url(url).path else f"{url}/v1"
 
 
 def _tokenizer(name: str) -> Any:

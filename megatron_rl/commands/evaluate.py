@@ -40,8 +40,6 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
 
     from rollout.collector import Collector
-    from rollout.endpoint import EndpointError
-    from rollout.health import TooManyUnscored
     from rollout.summary import summarize
 
     log_to_terminal("warning")
@@ -53,13 +51,10 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise InputError(f"cannot create {output}: {error.strerror}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    try:
-        if args.url:
-            groups = asyncio.run(_on_server(collector, args.url, args.model))
-        else:
-            groups = _on_model(collector, config, args.model)
-    except (EndpointError, TooManyUnscored) as error:
-        raise RunFailed(str(error)) from error
+    if args.url:
+        groups = asyncio.run(_on_server(collector, args.url, args.model))
+    else:
+        groups = _on_model(collector, config, args.model)
 
     names = dict.fromkeys(group.env for group in groups)
     summaries = {name: summarize([it for it in groups if it.env == name], args.pass_reward) for name in names}

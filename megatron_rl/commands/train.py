@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from rl_base.runtime.errors import InputError
 from rl_base.runtime.terminal import printable
 
 _LARGEST_GPU_GB = 4096
@@ -38,6 +39,7 @@ def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argpar
 def run(args: argparse.Namespace) -> int:
     from megatron_rl.config.loading import dump_config, read_config
 
+    _check_launcher_variables()
     loaded = read_config(args.config and Path(args.config), args.overrides, args.flags, checking=args.check)
     config, translation = loaded.config, loaded.translation
     speaks = not int(os.environ.get("RANK", 0))
@@ -70,6 +72,14 @@ def run(args: argparse.Namespace) -> int:
     if problem:
         print(f"warning: {problem}", file=sys.stderr)
     return 0
+
+
+def _check_launcher_variables() -> None:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        try:
+            int(os.environ.get(name, 0))
+        except ValueError:
+            raise InputError(f"the environment variable {name} is {os.environ[name]!r}, not a whole number") from None
 
 
 def _gigabytes(text: str) -> float:

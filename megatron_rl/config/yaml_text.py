@@ -88,7 +88,7 @@ def read_yaml(path: Path) -> tuple[Any, dict[Location, int]]:
 def _keys_are_clean(text: str) -> bool:
     try:
         keys = parse_yaml(text, "")[1]
-    except ValueError:
+    except InputError:
         return False
     return bool(keys) and not any("\xa0" in str(key[-1]) for key in keys)
 

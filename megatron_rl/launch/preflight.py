@@ -24,8 +24,8 @@ def check_config(config: Config, missing: list[Path]) -> Architecture | None:
     shape = None if unknown else check_model(config)
     warnings = size_warnings(config, shape) if shape else []
     if config.load and config.load not in missing:
+        from megatron_rl.config.upstream.checkpoint import checked_arguments
         from megatron_rl.config.upstream.stored import differences
-        from megatron_rl.trainer.backend.torch_dist import checked_arguments
 
         stored = checked_arguments(config.load)
         warnings += differences(stored, shape) if shape else []

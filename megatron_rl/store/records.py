@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.errors import InputError, RunFailed
 
 
-class DamagedFile(ValueError):
+class DamagedFile(InputError):
     """A file of a run is not as the run wrote it."""
 
 

@@ -13,7 +13,6 @@ from typing import Self
 import torch.distributed as dist
 
 from rl_base.runtime.errors import Interrupted, RunFailed
-from rl_base.runtime.processes import ChildFailed
 from rl_base.runtime.terminal import printable
 
 _TICK_SECONDS = 0.25
@@ -43,7 +42,7 @@ class RankWatch:
         if not error or not self._under_torchrun or self._stopped.is_set():
             self.stop()
             return
-        explained = isinstance(error, ChildFailed | RunFailed | Interrupted)
+        explained = isinstance(error, RunFailed | Interrupted)
         own = self._blame(f"failed: {error if explained else ''.join(traceback.format_exception(error))}")
         time.sleep((_GRACE_TICKS - 2) * _TICK_SECONDS)  # torchrun ends the store as soon as a rank of its host exits
         self.stop()

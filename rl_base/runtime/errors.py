@@ -8,7 +8,7 @@ class InputError(ValueError):
 
 
 class RunFailed(RuntimeError):
-    """The run cannot go on, for the reason in the message."""
+    """The run cannot go on. Its message names the cause, so it is shown with no traceback."""
 
 
 class Interrupted(BaseException):

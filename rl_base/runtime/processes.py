@@ -20,6 +20,8 @@ from typing import Any, Self, get_type_hints
 
 from pydantic import TypeAdapter
 
+from rl_base.runtime.errors import InputError, RunFailed
+
 STOP_SECONDS = 5.0
 # Children sit out SIGTERM, which a scheduler may send to a whole job while their parent still needs them to save.
 STOP_SIGNAL = signal.SIGUSR2
@@ -28,8 +30,8 @@ SILENT_SECONDS = 60
 _UNIX_SOCKET_PATH_LIMIT = 100
 
 
-class ChildFailed(RuntimeError):
-    """A child ended or stalled without being told to. A child raises it to be reported with no traceback."""
+class ChildFailed(RunFailed):
+    """A child ended or stalled without being told to."""
 
 
 @dataclass
@@ -199,7 +201,7 @@ def _run_child() -> None:
         module, name = entry.split(":")
         function: Callable[[Any], None] = getattr(importlib.import_module(module), name)
         function(TypeAdapter(next(iter(get_type_hints(function).values()))).validate_json(launch))
-    except ChildFailed as explanation:
+    except (InputError, RunFailed) as explanation:
         _exit_with_report(folder, str(explanation))
     except BaseException:
         _exit_with_report(folder, traceback.format_exc())

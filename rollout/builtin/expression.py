@@ -4,8 +4,6 @@ import re
 from collections import deque
 from fractions import Fraction
 
-from rl_base.runtime.errors import InputError
-
 MAX_LENGTH = 200
 _SPELLINGS = str.maketrans("x×÷−", "**/-")
 _TOKEN = re.compile(r"[0-9]+(?:\.[0-9]+)?|\S")
@@ -18,7 +16,7 @@ def numbers_in(expression: str) -> list[Fraction]:
 def evaluate(expression: str) -> Fraction:
     """Numbers, + - * / and brackets. Anything else is an InputError."""
     if len(expression) > MAX_LENGTH:
-        raise InputError(f"the expression is longer than {MAX_LENGTH} characters")
+        raise ValueError(f"the expression is longer than {MAX_LENGTH} characters")
     tokens = deque([*_TOKEN.findall(expression.translate(_SPELLINGS)), "end"])
     value = _sum(tokens)
     _expect(tokens, "end")
@@ -37,7 +35,7 @@ def _product(tokens: deque[str]) -> Fraction:
     while tokens[0] in ("*", "/"):
         operator, operand = tokens.popleft(), _factor(tokens)
         if operator == "/" and operand == 0:
-            raise InputError("division by zero")
+            raise ValueError("division by zero")
         value = value * operand if operator == "*" else value / operand
     return value
 
@@ -52,9 +50,9 @@ def _factor(tokens: deque[str]) -> Fraction:
         return value
     if "0" <= token[0] <= "9":
         return Fraction(token)
-    raise InputError(f"expected a number, found {token!r}")
+    raise ValueError(f"expected a number, found {token!r}")
 
 
 def _expect(tokens: deque[str], wanted: str) -> None:
     if (token := tokens.popleft()) != wanted:
-        raise InputError(f"expected an operator or {wanted!r}, found {token!r}")
+        raise ValueError(f"expected an operator or {wanted!r}, found {token!r}")

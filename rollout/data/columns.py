@@ -17,7 +17,7 @@ from rollout.trajectory import Row
 _MOST_LISTED = 50
 
 
-class DataError(ValueError):
+class DataError(InputError):
     """A fault at one place in a file. The loader adds the file's name."""
 
     def __init__(self, place: int | str | None, cause: str) -> None:
@@ -72,7 +72,7 @@ def cell(row: Row, name: str) -> Any:
 def has_cell(row: Row, name: str) -> bool:
     try:
         cell(row, name)
-    except ValueError:
+    except InputError:
         return False
     return True
 

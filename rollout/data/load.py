@@ -82,7 +82,7 @@ def _checked_rows(
     except DataError as error:
         where = f"line {error.place}" if isinstance(error.place, int) else error.place
         raise InputError(f"{name}{f', {where}' if where else ''}: {error}") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"{name}: cannot be read: {error}") from error
     except MemoryError:
         count = len(rows)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rl_base.runtime.errors import InputError
 from rollout.endpoint import EndpointUnavailable
 from rollout.health import TooManyUnscored
 from tests.rollout.mock_server import failure, last_text, tool_call
@@ -173,5 +174,5 @@ async def test_an_agent_that_always_fails_stops_the_run(agent, play):
 
 def test_an_agent_must_be_async(write, build):
     write("agent.py", "def run(row, client): ...")
-    with pytest.raises(ValueError, match="async def run"):
+    with pytest.raises(InputError, match="async def run"):
         build(AGENT)

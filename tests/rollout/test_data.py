@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_base.runtime.errors import InputError
 from rollout.data.columns import Columns
 from rollout.data.load import load_table
 
@@ -80,7 +81,7 @@ def test_what_pythons_csv_writer_wrote_comes_back(write, pairs, delimiter, wide)
 
 @given(st.binary() | st.text('{}[]",:\n question1').map(str.encode), st.sampled_from(["a.csv", "a.json"]))
 def test_junk_is_refused_and_never_crashes(write, data, name):
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(InputError, match=name):
         load(write(name, data))
 
 
@@ -132,7 +133,7 @@ def test_loosely_written_tables(write, text, questions):
 )
 def test_what_is_broken_or_ambiguous_is_refused(build, write, name, content, message):
     write(name, content)
-    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
         build({"train": name})
 
 
@@ -180,7 +181,7 @@ def test_folders_keep_their_splits_apart(write, tmp_path):
     write("splits/test/0.jsonl", ROWS[1:])
     assert (load(tmp_path / "splits"), load(tmp_path / "splits", split="eval")) == (ROWS[:1], ROWS[1:])
     write("splits/extra.jsonl", ROWS)
-    with pytest.raises(ValueError, match="not clear which files"):
+    with pytest.raises(InputError, match="not clear which files"):
         load(tmp_path / "splits")
 
 
@@ -197,5 +198,5 @@ def test_parquet_and_hugging_face_data_sets(tmp_path, monkeypatch, build):
     for source in (f"hf:{tmp_path}/repository", tmp_path / "repository", tmp_path / "saved"):
         assert (load(source), load(source, split="eval")) == (ROWS, ROWS[1:])
     assert load(f"hf:{tmp_path}/repository@train[:1]") == ROWS[:1]
-    with pytest.raises(ValueError, match=r"repository@dev: cannot be loaded.*train"):
+    with pytest.raises(InputError, match=r"repository@dev: cannot be loaded.*train"):
         build({"train": "hf:repository@dev"})

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rl_base.runtime.errors import InputError
 from rollout.endpoint import EndpointUnavailable
 from tests.rollout.mock_server import failure, last_text, tool_call
 
@@ -140,5 +141,5 @@ async def test_the_calculator_task(server, play):
 )
 def test_a_class_that_cannot_be_played_is_refused_at_the_start(write, build, environment, message):
     write("game.py", GAME)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         build(environment)

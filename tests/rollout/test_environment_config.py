@@ -1,6 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
+from rl_base.runtime.errors import InputError
 from rollout.config import EnvironmentConfig, EvalConfig, RewardConfig, RolloutConfig
 
 ROWS = {"train": "rows.jsonl"}
@@ -65,7 +66,7 @@ def test_a_fault_is_reported_at_its_key(validate, data, location, message):
     ],
 )
 def test_faults_that_only_loading_finds(build, environments, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         build(*environments)
 
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_base.runtime.errors import InputError
 from rollout.grading import answers
 from rollout.health import TooManyUnscored
 
@@ -166,13 +167,13 @@ def test_a_broken_reward_file_is_refused_at_the_start(build, write, graded, rewa
     write("syntax.py", "\ndef f(:")
     write("imports.py", "\nimport not_installed")
     write("needs.py", "def f(completions, solution, **kwargs): ...")
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(InputError, match=cause):
         build({"train": "rows.jsonl", "reward": reward})
 
 
 def test_a_missing_extra_names_its_install_command(build, monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(ValueError, match=r"pip install 'megatron-rl\[math\]'"):
+    with pytest.raises(InputError, match=r"pip install 'megatron-rl\[math\]'"):
         build({"train": "rows.jsonl", "reward": "math"})
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from megatron_rl.monitors.statistics import evaluation_metrics, rollout_metrics
+from rl_base.runtime.errors import InputError
 from rollout.config import RewardConfig
 from rollout.summary import summarize
 
@@ -167,7 +168,7 @@ async def test_options_are_passed_by_keyword(play):
 )
 def test_a_reward_that_cannot_be_called_is_refused_at_the_start(build, write, environment, cause):
     write("bare.jsonl", [{"prompt": "a"}])
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(InputError, match=cause):
         build(environment)
 
 

@@ -10,6 +10,7 @@ from megatron_rl.algorithm.episodes import mini_batches
 from megatron_rl.config.schema import Config, GrpoConfig
 from megatron_rl.launch.rollout_worker import _collect
 from megatron_rl.monitors.statistics import rollout_metrics
+from rl_base.runtime.errors import InputError
 from rollout.collector import Collector
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.errors import TooManyUnscored
@@ -108,7 +109,7 @@ async def test_a_column_named_tools_need_not_offer_any(server, write, play, tool
 @pytest.mark.parametrize("tools", [[{"description": "nameless"}], '[{"name": "cut'])
 def test_broken_tools_are_refused_with_their_line(write, build, tools):
     write("tools.jsonl", [{"question": "Go", "tools": tools, "answer": 1}])
-    with pytest.raises(ValueError, match="line 1: 'tools' must be a list of tools"):
+    with pytest.raises(InputError, match="line 1: 'tools' must be a list of tools"):
         build({"train": "tools.jsonl"})
 
 

@@ -6,6 +6,7 @@ import yaml
 
 from megatron_rl.cli import main
 from megatron_rl.config import dump_config, load_config
+from rl_base.runtime.errors import InputError
 from tests.support.training import ROOT
 
 BASE = "model: owner/name\nenvironments:\n  - type: arithmetic\n"
@@ -57,7 +58,7 @@ def test_a_misspelt_key_is_named_before_any_heavy_import(written):
     ],
 )
 def test_errors_name_the_key_and_its_place(written, text, overrides, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         load_config(written(text), overrides)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from megatron_rl.cli import main
 from megatron_rl.config import load_config
+from rl_base.runtime.errors import InputError
 from rollout.data.columns import Columns
 from rollout.data.load import load_table
 from tests.support.training import ROOT
@@ -85,7 +86,7 @@ def test_a_file_at_the_limits_opens(tmp_path):
 )
 def test_a_value_that_cannot_be_built_is_refused_with_its_line(tmp_path, text, message):
     (path := tmp_path / "a.yaml").write_text(BASE + text)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         load_config(path)
 
 

@@ -41,8 +41,8 @@ class Flags:
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name, FLAGS[name].default)
 
-    def refusal(self, name: str, reason: str) -> ValueError:
-        return ValueError(f"{self.sources[name]}: {reason}" if name in self.sources else f"--{name}: {reason}")
+    def refusal(self, name: str, reason: str) -> InputError:
+        return InputError(f"{self.sources[name]}: {reason}" if name in self.sources else f"--{name}: {reason}")
 
     def path(self, text: str) -> str:
         """Megatron's paths start at the working directory, and ours at the config's folder. Either will do."""

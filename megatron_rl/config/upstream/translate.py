@@ -37,7 +37,7 @@ def translate(flags: Flags, overrides: dict[str, Any], checking: bool) -> Transl
     result, replaced = Translation(variables=flags.variables), _replaced_keys(flags, overrides)
     load = None if "load" in replaced else _checkpoint(flags)
     if load and flags["use-checkpoint-args"] and Path(load).is_dir():
-        from megatron_rl.trainer.backend.torch_dist import stored_arguments
+        from megatron_rl.config.upstream.checkpoint import stored_arguments
 
         if not (stored := stored_arguments(Path(load))):
             result.warnings.append(f"--use-checkpoint-args: {load} holds no arguments, so the flags give the model")

@@ -1,25 +1,19 @@
 """Reads a model out of any Megatron torch_dist checkpoint, one weight at a time and with no process group."""
 
-import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan
-from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from megatron_rl.config.upstream.stored import refuse_other_models
-from megatron_rl.trainer.backend.plain_pickle import load_plain_values
+from megatron_rl.config.upstream.checkpoint import checked_arguments, explaining_damage, iteration_folder
 from megatron_rl.trainer.backend.weights import parameter_table
 from rl_base.models.architecture import Architecture
 from rl_base.runtime.errors import InputError
-
-_COMMON_STATE = "common_state/shard_0_1"
 
 # Checkpoints name a norm after the linear layer that Transformer Engine fuses it into.
 _STORED_NAMES = {
@@ -32,7 +26,7 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
     """Under their Hugging Face names. Raises InputError unless the checkpoint holds this model and no more."""
     checked_arguments(path)
     reader = FileSystemReader(iteration_folder(path))
-    with _reading(path):
+    with explaining_damage(path):
         metadata = reader.read_metadata()
     reader.set_up_storage_reader(metadata, is_coordinator=True)
     stored = {key: it for key, it in metadata.state_dict_metadata.items() if isinstance(it, TensorStorageMetadata)}
@@ -50,48 +44,12 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
             raise InputError(f"load: {key} in {path} is {found}, and the model needs {counts + size}")
         whole = torch.empty((1,) * len(index) + size, dtype=stored[key].properties.dtype)
         chunk = ChunkStorageMetadata(torch.Size(index + (0,) * len(size)), whole.shape)
-        with _reading(path):
+        with explaining_damage(path):
             reader.read_data(LoadPlan(create_read_items_for_chunk_list(key, stored[key], [chunk])), _Into(whole)).wait()
         unread.discard(key)
         yield from parameter.separate(whole.view(size), rows)
     if unread:
         raise InputError(f"load: {path} has weights that this architecture lacks: {', '.join(sorted(unread)[:3])}")
-
-
-def stored_arguments(path: Path) -> dict[str, Any]:
-    """The flags that Megatron-LM was run with, where it saved them."""
-    folder = iteration_folder(path)
-    with _reading(path):
-        arguments = _common_state(folder).get("args")
-        return vars(arguments) if arguments else {}
-
-
-def checked_arguments(path: Path) -> dict[str, Any]:
-    """Raises InputError if they describe a model that is not implemented, as its weights alone may not show."""
-    refuse_other_models(stored := stored_arguments(path), path)
-    return stored
-
-
-def _common_state(folder: Path) -> dict[str, Any]:
-    """What is not sharded. Earlier releases of Megatron give it a file, and later ones store it among the shards."""
-    if (file := folder / "common.pt").exists():
-        return load_plain_values(io.BytesIO(file.read_bytes()))
-    reader = FileSystemReader(folder)
-    metadata = reader.read_metadata()
-    if _COMMON_STATE not in metadata.state_dict_metadata:
-        return {}
-    reader.set_up_storage_reader(metadata, is_coordinator=True)
-    plan = create_default_local_load_plan({_COMMON_STATE: io.BytesIO()}, metadata)
-    reader.read_data(plan, planner := _PlainValues()).wait()
-    return planner.loaded[0]
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"load: {path} is damaged or incomplete: {error!r}") from error
 
 
 class _Into(DefaultLoadPlanner):
@@ -101,20 +59,6 @@ class _Into(DefaultLoadPlanner):
 
     def lookup_tensor(self, index: Any) -> torch.Tensor:
         return self._target
-
-
-class _PlainValues(DefaultLoadPlanner):
-    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        self.loaded = load_plain_values(value)
-
-
-def iteration_folder(path: Path) -> Path:
-    if (tracker := path / "latest_checkpointed_iteration.txt").exists():
-        newest = tracker.read_text().strip()
-        path = path / (f"iter_{int(newest):07d}" if newest.isdecimal() else newest)
-    if not (path / ".metadata").is_file() or not (path / "metadata.json").is_file():
-        raise InputError(f"load: {path} is no torch_dist checkpoint: it needs a .metadata and a metadata.json")
-    return path
 
 
 def _places(name: str, shape: Architecture) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:

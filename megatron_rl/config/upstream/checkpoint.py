@@ -1,0 +1,66 @@
+"""Finds a checkpoint of Megatron-LM, and reads the flags that it was trained with."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+
+from megatron_rl.config.upstream.plain_pickle import load_plain_values
+from megatron_rl.config.upstream.stored import refuse_other_models
+from rl_base.runtime.errors import InputError
+
+_COMMON_STATE = "common_state/shard_0_1"
+
+
+def stored_arguments(path: Path) -> dict[str, Any]:
+    """The flags that Megatron-LM was run with, where it saved them."""
+    folder = iteration_folder(path)
+    with explaining_damage(path):
+        arguments = _common_state(folder).get("args")
+        return vars(arguments) if arguments else {}
+
+
+def checked_arguments(path: Path) -> dict[str, Any]:
+    """Raises InputError if they describe a model that is not implemented, as its weights alone may not show."""
+    refuse_other_models(stored := stored_arguments(path), path)
+    return stored
+
+
+def _common_state(folder: Path) -> dict[str, Any]:
+    """What is not sharded. Earlier releases of Megatron give it a file, and later ones store it among the shards."""
+    if (file := folder / "common.pt").exists():
+        return load_plain_values(io.BytesIO(file.read_bytes()))
+    reader = FileSystemReader(folder)
+    metadata = reader.read_metadata()
+    if _COMMON_STATE not in metadata.state_dict_metadata:
+        return {}
+    reader.set_up_storage_reader(metadata, is_coordinator=True)
+    plan = create_default_local_load_plan({_COMMON_STATE: io.BytesIO()}, metadata)
+    reader.read_data(plan, planner := _PlainValues()).wait()
+    return planner.loaded[0]
+
+
+@contextmanager
+def explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError(f"load: {path} is damaged or incomplete: {error!r}") from error
+
+
+class _PlainValues(DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        self.loaded = load_plain_values(value)
+
+
+def iteration_folder(path: Path) -> Path:
+    if (tracker := path / "latest_checkpointed_iteration.txt").exists():
+        newest = tracker.read_text().strip()
+        path = path / (f"iter_{int(newest):07d}" if newest.isdecimal() else newest)
+    if not (path / ".metadata").is_file() or not (path / "metadata.json").is_file():
+        raise InputError(f"load: {path} is no torch_dist checkpoint: it needs a .metadata and a metadata.json")
+    return path
