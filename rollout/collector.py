@@ -11,7 +11,7 @@ from rl_base.runtime.errors import InputError
 from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
 from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
-from rollout.episodes.player import Assignment, Services
+from rollout.episodes.runner import Assignment, Services
 from rollout.grading.pool import WorkerPool
 from rollout.open_files import default_max_episodes
 from rollout.schedule import TrainerState, derive_seed, interleave
@@ -125,7 +125,7 @@ class Collector:
         if self._services is None:
             raise RuntimeError("use the collector inside `async with collector.connect(url)`")
         try:
-            trajectories = await tasks.player.play(assignment, self._services)
+            trajectories = await tasks.runner.run_group(assignment, self._services)
         except ContextExceeded as error:
             tasks.health.record_too_long(task_id, str(error))
             return Group(index, tasks.config.name, task_id, [])

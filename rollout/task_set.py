@@ -1,4 +1,4 @@
-"""One entry of `environments`, loaded and checked: its rows, and the player that plays them."""
+"""One entry of `environments`, loaded and checked: its rows, and the runner of their episodes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +11,10 @@ from rollout.builtin.generated import LazyRows
 from rollout.config import EnvironmentConfig, RolloutConfig
 from rollout.data.load import fingerprint, load_table
 from rollout.environment import Split
-from rollout.episodes.agent import AgentPlayer
-from rollout.episodes.player import Player
-from rollout.episodes.single_turn import SingleTurnPlayer
-from rollout.episodes.stepped import SteppedPlayer
+from rollout.episodes.agent import AgentRunner
+from rollout.episodes.runner import EpisodeRunner
+from rollout.episodes.single_turn import SingleTurnRunner
+from rollout.episodes.stepped import SteppedRunner
 from rollout.health import Health
 from rollout.schedule import derive_seed, permute
 from rollout.trajectory import Row
@@ -30,7 +30,7 @@ class TaskSet:
         """`resumed` has the fingerprints of the checkpoint that the run goes on from."""
         self.config = config
         self.health = Health(config.name, rollout)
-        self.player = _player(config, rollout, self.health)
+        self.runner = _runner(config, rollout, self.health)
         references = [config.type, config.agent or "", *(reward.function for reward in config.graders)]
         files = [source_file(reference) for reference in references if ":" in reference]
         self.fingerprints = {str(file): fingerprint(file) for file in files if file}
@@ -81,8 +81,8 @@ class TaskSet:
 
     def _content(self, row: Row) -> str:
         """Only the user's code knows what an agent or an environment class shows of a row, so there all counts."""
-        if isinstance(self.player, SingleTurnPlayer):
-            return self.player.content(row)
+        if isinstance(self.runner, SingleTurnRunner):
+            return self.runner.content(row)
         return repr(sorted(row.items(), key=lambda item: str(item[0])) if isinstance(row, dict) else row)
 
     def _hold_out(self, count: int, resumed: Mapping[str, str] | None) -> None:
@@ -106,28 +106,28 @@ class TaskSet:
             self.fingerprints[mark] = "by content"
 
     def _rows(self, split: Split) -> Sequence[Row]:
-        config, player = self.config, self.player
+        config, runner = self.config, self.runner
         if source := getattr(config, split):
-            table = load_table(source, split, player.columns, player.check_row, config.encoding)
+            table = load_table(source, split, runner.columns, runner.check_row, config.encoding)
             self.fingerprints |= table.fingerprints
-            if isinstance(player, SingleTurnPlayer):
+            if isinstance(runner, SingleTurnRunner):
                 found = dict.fromkeys(name for row in table.rows for name in row)
-                player.table_columns |= found
-                if absent := tuple(name for name in player.sparse_columns if name not in found):
+                runner.table_columns |= found
+                if absent := tuple(name for name in runner.sparse_columns if name not in found):
                     # Reading again with these required has the loader refuse the file, with the line and a hint.
-                    strict = replace(player.columns, required=player.columns.required + absent)
+                    strict = replace(runner.columns, required=runner.columns.required + absent)
                     load_table(source, split, strict, encoding=config.encoding)
             return table.rows
         if config.type in _GENERATORS:
             rows = _GENERATORS[config.type](config, split)
             try:
-                sparse = player.sparse_columns if isinstance(player, SingleTurnPlayer) else ()
-                replace(player.columns, required=player.columns.required + sparse).rename(list(rows[0]))
-                player.check_row(rows[0])
+                sparse = runner.sparse_columns if isinstance(runner, SingleTurnRunner) else ()
+                replace(runner.columns, required=runner.columns.required + sparse).rename(list(rows[0]))
+                runner.check_row(rows[0])
             except InputError as error:
                 raise InputError(f"{config.name}: {error}") from None
             return rows
-        return player.tasks(split) if isinstance(player, SteppedPlayer) and not config.train else ()
+        return runner.tasks(split) if isinstance(runner, SteppedRunner) and not config.train else ()
 
 
 def _split(size: int, count: int, identity: Callable[[int], object]) -> tuple[list[int], list[int]]:
@@ -141,11 +141,11 @@ def _split(size: int, count: int, identity: Callable[[int], object]) -> tuple[li
     return list(held.values()), [number for number in range(size) if identity(number) not in held]
 
 
-def _player(config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> Player:
+def _runner(config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> EpisodeRunner:
     if config.type == "agent":
-        return AgentPlayer(config, health)
+        return AgentRunner(config, health)
     if config.type == "calculator":
-        return SteppedPlayer(config, health, Calculator, {"max_number": config.max_number, "operands": config.operands})
+        return SteppedRunner(config, health, Calculator, {"max_number": config.max_number, "operands": config.operands})
     if ":" in config.type:
-        return SteppedPlayer(config, health, load_object(config.type), config.options)
-    return SingleTurnPlayer(config, rollout, health)
+        return SteppedRunner(config, health, load_object(config.type), config.options)
+    return SingleTurnRunner(config, rollout, health)

@@ -7,8 +7,6 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rl_base.runtime.errors import InputError
-
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
@@ -39,9 +37,9 @@ def _literal(text: str) -> Any:
     try:
         value = from_json(json.dumps(ast.literal_eval(text), allow_nan=False))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:  # the last two are for deep nesting
-        raise InputError("no literal") from error
+        raise ValueError("no literal") from error
     if repr(value) != text and not text.startswith(("[", "{")):  # such as 0x1F or 1,2
-        raise InputError("not how Python prints a value")
+        raise ValueError("not how Python prints a value")
     return value
 
 

@@ -128,7 +128,7 @@ class Engine:
         end = 0
         for chunk in plan.chunks:
             start, end = end, end + chunk.end - chunk.start
-            if chunk.sequence.owes_prompt_log_probs:
+            if chunk.sequence.needs_prompt_log_probs:
                 self._score_prompt(chunk, hidden[start:end])
             if chunk.end == len(chunk.sequence.token_ids):
                 samples = self._fan_out(chunk.sequence) if chunk.sequence.generated == 0 else [chunk.sequence]

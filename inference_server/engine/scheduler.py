@@ -99,7 +99,7 @@ class Scheduler:
         if not self.waiting or (self._steps_to_wait and self.running):
             return False
         sequence = self.waiting[0]
-        found = [] if sequence.owes_prompt_log_probs else self._find_prefix(sequence)
+        found = [] if sequence.needs_prompt_log_probs else self._find_prefix(sequence)
         needed = self._blocks_for(len(sequence.token_ids)) - sum(self.pool.references(block) > 0 for block in found)
         # One block of room for each running sequence keeps a newcomer from being preempted at once.
         if needed + len(self.running) > self.pool.available:

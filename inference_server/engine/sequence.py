@@ -31,6 +31,6 @@ class Sequence:
         return 1 if self.generated else self.request.n
 
     @property
-    def owes_prompt_log_probs(self) -> bool:
+    def needs_prompt_log_probs(self) -> bool:
         wanted = self.request.params.prompt_log_probs and self.generated == 0
         return wanted and len(self.unsent.prompt_log_probs) < len(self.token_ids) - 1

@@ -18,7 +18,7 @@ from inference_server.chat.format import ChatFormat
 from inference_server.http.chat_completions import ChatCompletions
 from inference_server.http.completions import Completions
 from inference_server.http.errors import ApiError
-from inference_server.http.metrics import Metrics
+from inference_server.http.metrics import ServerMetrics
 from inference_server.http.replies import Job, Json
 from inference_server.launch import Launch
 from inference_server.transport.client import InferenceClient
@@ -45,7 +45,7 @@ class Server:
         self._api_key = api_key
         self._chat = ChatCompletions(chat_format)
         self._text = Completions(chat_format.vocabulary)
-        self._metrics = Metrics(coordinator)
+        self._metrics = ServerMetrics(coordinator)
         self._started = int(time.time())
 
         self.app = app = Quart(__name__, static_folder=None)

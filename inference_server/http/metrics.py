@@ -15,7 +15,7 @@ _GAUGES = {"running", "waiting", "used_blocks", "weight_version"}
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
-class Metrics(Collector):
+class ServerMetrics(Collector):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self.registry = registry = CollectorRegistry()

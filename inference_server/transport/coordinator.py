@@ -23,10 +23,10 @@ from inference_server.transport.protocol import (
     Failure,
     Heartbeat,
     Hello,
-    Message,
     Output,
     Submit,
     Welcome,
+    WireMessage,
 )
 from inference_server.transport.sockets import LoopSocket
 from rl_base.runtime.codec import ProtocolError
@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Engine:
+class ConnectedEngine:
     identity: bytes
     hello: Hello
     stats: EngineStats = field(default_factory=EngineStats)
@@ -56,7 +56,7 @@ class Engine:
 class _Route:
     client: bytes
     client_request_id: int
-    engine: Engine
+    engine: ConnectedEngine
     unfinished: int
 
 
@@ -67,7 +67,7 @@ class Coordinator:
         self._addresses = client_address, engine_address
         self._welcome = welcome
         self._max_requests = max_requests
-        self._engines: dict[bytes, Engine] = {}
+        self._engines: dict[bytes, ConnectedEngine] = {}
         self._routes: dict[int, _Route] = {}
         self._route_ids: dict[tuple[bytes, int], int] = {}
         self._new_route_ids = itertools.count()
@@ -99,7 +99,7 @@ class Coordinator:
         self._open_to_other_hosts(self._to_engines, address, key)
 
     @property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[ConnectedEngine]:
         return [engine for engine in self._engines.values() if not engine.stalled]
 
     @property
@@ -120,7 +120,7 @@ class Coordinator:
             raise EngineUnavailable(self.cause)
         return min(engine.hello.max_context for engine in self.engines)
 
-    def fail_requests(self, cause: str, engine: Engine | None = None) -> None:
+    def fail_requests(self, cause: str, engine: ConnectedEngine | None = None) -> None:
         """Ends the open requests of one engine, or of all."""
         for route_id, route in list(self._routes.items()):
             if engine is None or route.engine is engine:
@@ -167,7 +167,7 @@ class Coordinator:
         try:
             message = CODEC.decode(frames[-1])
         except ProtocolError as error:
-            self._bury(engine, f"an engine sent a {error}")
+            self._drop_engine(engine, f"an engine sent a {error}")
             return
         if engine:
             engine.silent_ticks = 0
@@ -185,10 +185,11 @@ class Coordinator:
             case EngineStats() if engine:
                 engine.stats = message
             case Hello() if not engine:
-                engine = self._engines[identity] = Engine(identity, message)
+                engine = self._engines[identity] = ConnectedEngine(identity, message)
                 self._tell_engine(engine, self._welcome)
             case EngineFailed(pid, cause):
-                self._bury(next((known for known in self._engines.values() if known.hello.pid == pid), None), cause)
+                failed = next((known for known in self._engines.values() if known.hello.pid == pid), None)
+                self._drop_engine(failed, cause)
 
     async def _tick_forever(self) -> None:
         while True:
@@ -200,19 +201,19 @@ class Coordinator:
             for route_id in [route_id for route_id, route in self._routes.items() if route.client in gone]:
                 self._abort(route_id)
 
-    def _check_engine(self, engine: Engine) -> None:
+    def _check_engine(self, engine: ConnectedEngine) -> None:
         name = f"the engine process (pid {engine.hello.pid})"
         engine.silent_ticks += 1
         engine.unreachable_ticks += not self._tell_engine(engine, Heartbeat())
         if engine.unreachable_ticks >= _UNREACHABLE_TICKS:
-            self._bury(engine, f"{name} closed its connection")
+            self._drop_engine(engine, f"{name} closed its connection")
         elif engine.silent_ticks == SILENT_TICKS + 1:  # it stays known, and serves again if it wakes
             self._last_death = f"{name} sent no heartbeat for {SILENT_TICKS * HEARTBEAT_SECONDS:g} s"
             _log.error(self._last_death)
             self.fail_requests(self._last_death, engine)
 
-    def _bury(self, engine: Engine | None, cause: str) -> None:
-        """`engine` is None for one that died before its `Hello`, or that is buried already."""
+    def _drop_engine(self, engine: ConnectedEngine | None, cause: str) -> None:
+        """`engine` is None for one that died before its `Hello`, or that is dropped already."""
         self._last_death = cause
         if engine:
             del self._engines[engine.identity]
@@ -230,8 +231,8 @@ class Coordinator:
     def _refuse(self, client: bytes, request_id: int, error: InferenceError) -> None:
         self._tell_client(client, Failure(request_id, error.code, str(error)))
 
-    def _tell_client(self, client: bytes, message: Message) -> bool:
+    def _tell_client(self, client: bytes, message: WireMessage) -> bool:
         return self._to_clients.send(client, CODEC.encode(message))
 
-    def _tell_engine(self, engine: Engine, message: Message) -> bool:
+    def _tell_engine(self, engine: ConnectedEngine, message: WireMessage) -> bool:
         return self._to_engines.send(engine.identity, CODEC.encode(message))

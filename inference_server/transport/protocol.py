@@ -107,8 +107,10 @@ class Heartbeat:
     """A sign of life with nothing else to say. An engine ignores it."""
 
 
-Message = Submit | Abort | Output | CompactOutput | Failure | Hello | Welcome | EngineStats | EngineFailed | Heartbeat
-CODEC: Codec[Message] = Codec(Message)
+WireMessage = (
+    Submit | Abort | Output | CompactOutput | Failure | Hello | Welcome | EngineStats | EngineFailed | Heartbeat
+)
+CODEC: Codec[WireMessage] = Codec(WireMessage)
 
 
 def output_for(request: Submit, generations: list[Generation]) -> Output | CompactOutput:

@@ -1,4 +1,4 @@
-"""Plays the user's agent, which reaches the model through an address of its episode's own."""
+"""Runs the user's agent, which reaches the model through an address of its episode's own."""
 
 import asyncio
 import copy
@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import load_object
 from rollout.config import EnvironmentConfig
-from rollout.episodes.multi_turn import MultiTurnPlayer
-from rollout.episodes.player import Services
+from rollout.episodes.multi_turn import MultiTurnRunner
 from rollout.episodes.recorder import Recorder
+from rollout.episodes.runner import Services
 from rollout.errors import TooManyUnscored
 from rollout.health import Health
 from rollout.trajectory import Row
 from rollout.user_code import HeldUp, Unscorable, UserCodeFailed, as_reward, guarded
 
 if TYPE_CHECKING:
-    from rollout.episodes.gateway import Line
+    from rollout.episodes.gateway import Session
 
 
-class AgentPlayer(MultiTurnPlayer):
+class AgentRunner(MultiTurnRunner):
     culprit = "the agent"
 
     def __init__(self, config: EnvironmentConfig, health: Health) -> None:
@@ -34,20 +34,20 @@ class AgentPlayer(MultiTurnPlayer):
         except (TypeError, ValueError) as error:
             raise InputError(f"{config.agent} must have the form `async def run(row, client)`: {error}") from error
 
-    async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+    async def run_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         assert services.gateway is not None
-        async with services.gateway.admit(recorder, self.health) as line:
-            agent = asyncio.create_task(services.user_loop.run(self._run(row, line, services.gateway.call_slots)))
-            either: list[asyncio.Future[Any]] = [agent, line.broken]
+        async with services.gateway.admit(recorder, self.health) as session:
+            agent = asyncio.create_task(services.user_loop.run(self._run(row, session, services.gateway.call_slots)))
+            either: list[asyncio.Future[Any]] = [agent, session.broken]
             try:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 agent.cancel()
                 (outcome,) = await asyncio.gather(agent, return_exceptions=True)
-                if isinstance(outcome, TooManyUnscored | HeldUp) and not line.broken.done():
+                if isinstance(outcome, TooManyUnscored | HeldUp) and not session.broken.done():
                     raise outcome  # it says more than the time-out does
-            if line.broken.done():  # even if the agent caught the error and returned a reward
-                raise line.broken.result()
+            if session.broken.done():  # even if the agent caught the error and returned a reward
+                raise session.broken.result()
         if recorder.limit and (outcome is None or isinstance(outcome, UserCodeFailed)):
             return self.config.limit_reward
         if isinstance(outcome, BaseException):
@@ -56,8 +56,8 @@ class AgentPlayer(MultiTurnPlayer):
             raise Unscorable("made no successful call through the client that it was given")
         return as_reward(outcome)
 
-    async def _run(self, row: Row, line: "Line", call_slots: asyncio.Semaphore) -> object:
+    async def _run(self, row: Row, session: "Session", call_slots: asyncio.Semaphore) -> object:
         from rollout.episodes.client import open_client  # openai takes seconds to import, and only agents need it
 
-        async with open_client(line, call_slots) as client:
+        async with open_client(session, call_slots) as client:
             return await guarded(self._agent(copy.deepcopy(row), client))

@@ -6,25 +6,25 @@ from typing import Any
 
 import openai
 
-from rollout.episodes.gateway import Line
+from rollout.episodes.gateway import Session
 
 # The address is plain HTTP. Without a context to share, each client would load every certificate.
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def open_client(line: Line, call_slots: asyncio.Semaphore) -> openai.AsyncOpenAI:
-    http = _QueuedHttpClient(line, call_slots)
+def open_client(session: Session, call_slots: asyncio.Semaphore) -> openai.AsyncOpenAI:
+    http = _QueuedHttpClient(session, call_slots)
     return openai.AsyncOpenAI(
-        base_url=line.base_url, api_key=line.api_key, http_client=http, max_retries=0, timeout=None
+        base_url=session.base_url, api_key=session.api_key, http_client=http, max_retries=0, timeout=None
     )
 
 
 class _QueuedHttpClient(openai.DefaultAsyncHttpxClient):
     """However many calls the agents make in parallel, only so many hold a socket."""
 
-    def __init__(self, line: Line, call_slots: asyncio.Semaphore) -> None:
+    def __init__(self, session: Session, call_slots: asyncio.Semaphore) -> None:
         super().__init__(trust_env=False, verify=_TLS)
-        self._recorder, self._call_slots, self._open_calls = line.recorder, call_slots, 0
+        self._recorder, self._call_slots, self._open_calls = session.recorder, call_slots, 0
 
     async def send(self, *args: Any, **kwargs: Any) -> Any:
         if self._open_calls:  # the queue may part them, and the record must not depend on that

@@ -46,8 +46,8 @@ class _Request(BaseModel):
 
 
 @dataclass(frozen=True)
-class Line:
-    """One episode's connection."""
+class Session:
+    """One episode's address and key, and the calls that it has open."""
 
     base_url: str
     api_key: str
@@ -60,7 +60,7 @@ class Line:
 class Gateway:
     def __init__(self, model: str) -> None:
         self._model = model
-        self._lines: dict[str, Line] = {}
+        self._sessions: dict[str, Session] = {}
         self.call_slots = asyncio.Semaphore(max_agent_calls())  # for the agents' clients, on the user's loop
 
     async def __aenter__(self) -> Self:
@@ -79,15 +79,15 @@ class Gateway:
         await self._runner.cleanup()
 
     @asynccontextmanager
-    async def admit(self, recorder: Recorder, health: Health) -> AsyncIterator[Line]:
+    async def admit(self, recorder: Recorder, health: Health) -> AsyncIterator[Session]:
         episode, broken = secrets.token_hex(8), asyncio.get_running_loop().create_future()
-        line = Line(f"{self._origin}/episodes/{episode}/v1", secrets.token_hex(16), recorder, health, broken)
-        self._lines[episode] = line
+        session = Session(f"{self._origin}/episodes/{episode}/v1", secrets.token_hex(16), recorder, health, broken)
+        self._sessions[episode] = session
         try:
-            yield line
+            yield session
         finally:
-            del self._lines[episode]
-            for call in line.calls:  # the agent did not wait for these, so they earned nothing
+            del self._sessions[episode]
+            for call in session.calls:  # the agent did not wait for these, so they earned nothing
                 call.cancel()
 
     async def _handle(self, request: web.Request) -> web.Response:
@@ -101,9 +101,9 @@ class Gateway:
             data = await request.read()
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"The body is over the limit of {_MAX_BODY_BYTES} bytes.", "invalid_request")
-        line, route = self._lines.get(request.match_info["episode"]), request.match_info["route"]
+        session, route = self._sessions.get(request.match_info["episode"]), request.match_info["route"]
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if line is None or not secrets.compare_digest(key.encode(errors="replace"), line.api_key.encode()):
+        if session is None or not secrets.compare_digest(key.encode(errors="replace"), session.api_key.encode()):
             return _error(401, "This key does not belong to a running episode.", "invalid_api_key")
         if route == "models":
             model = {"id": self._model, "object": "model", "created": 0, "owned_by": "megatron-rl"}
@@ -121,21 +121,23 @@ class Gateway:
         body.pop(other, None)
         call = asyncio.current_task()
         assert call is not None
-        line.calls.add(call)
+        session.calls.add(call)
         try:
-            return await _forward(line, body, fields)
+            return await _forward(session, body, fields)
         finally:
-            line.calls.discard(call)
+            session.calls.discard(call)
 
 
-async def _forward(line: Line, body: dict[str, Any], fields: _Request) -> web.Response:
+async def _forward(session: Session, body: dict[str, Any], fields: _Request) -> web.Response:
     if overridden := [name for name in _SET_BY_THE_RUN if body.pop(name, None) is not None]:
-        line.health.warn_once("sampling", f"the run's sampling settings override the agent's {', '.join(overridden)}")
+        session.health.warn_once(
+            "sampling", f"the run's sampling settings override the agent's {', '.join(overridden)}"
+        )
     for name in ("stream", "stream_options", "max_tokens", "max_completion_tokens"):
         body.pop(name, None)
     try:
         max_tokens = fields.max_completion_tokens or fields.max_tokens
-        answer = _joined([(await line.recorder.complete(it, max_tokens)).body for it in _one_prompt_each(body)])
+        answer = _joined([(await session.recorder.complete(it, max_tokens)).body for it in _one_prompt_each(body)])
     except LimitReached as limit:
         message = f"The episode has reached its {str(limit).replace('_', ' ')}."
         if str(limit) == "context_limit":  # LiteLLM knows an overflow by OpenAI's words alone
@@ -144,8 +146,8 @@ async def _forward(line: Line, body: dict[str, Any], fields: _Request) -> web.Re
     except RequestRefused as error:
         return _error(error.status, str(error), error.code)
     except EndpointError as error:
-        if not line.broken.done():
-            line.broken.set_result(error)
+        if not session.broken.done():
+            session.broken.set_result(error)
         return _error(503, str(error), "engine_unavailable")
     if not fields.stream:
         return _json(answer)

@@ -7,14 +7,14 @@ from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig
 from rollout.data.columns import Columns
 from rollout.endpoint import RequestRefused
-from rollout.episodes.player import Assignment, Services
 from rollout.episodes.recorder import Recorder
+from rollout.episodes.runner import Assignment, Services
 from rollout.health import Health
 from rollout.trajectory import Row, Trajectory, share_prefixes
 from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, in_brief
 
 
-class MultiTurnPlayer(ABC):
+class MultiTurnRunner(ABC):
     culprit: str  # what messages call the user's code
 
     def __init__(self, config: EnvironmentConfig, health: Health) -> None:
@@ -25,10 +25,10 @@ class MultiTurnPlayer(ABC):
         pass
 
     @abstractmethod
-    async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+    async def run_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         """Returns the reward, or raises UserCodeFailed. None is for an episode that a limit leaves unscored."""
 
-    async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
+    async def run_group(self, assignment: Assignment, services: Services) -> list[Trajectory]:
         episodes = await all_or_cancel(self._episode(assignment, it, services) for it in range(assignment.episodes))
         share_prefixes(episodes)
         return episodes
@@ -38,7 +38,7 @@ class MultiTurnPlayer(ABC):
         failure: UserCodeFailed | None = None
         try:
             async with services.episode_slots:
-                reward = await self._play_in_time(assignment.row, recorder, services)
+                reward = await self._run_in_time(assignment.row, recorder, services)
         except UserCodeFailed as error:
             failure = error
         if recorder.too_long and not recorder.turns:
@@ -56,9 +56,9 @@ class MultiTurnPlayer(ABC):
         self.health.record_sample(failed=failure is not None and reward is None)
         return Trajectory(recorder.turns, recorder.messages, reward if recorder.turns else None, end_reason, {}, cause)
 
-    async def _play_in_time(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+    async def _run_in_time(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         seconds = self.config.episode_seconds
-        episode = asyncio.create_task(self.play_episode(row, recorder, services))
+        episode = asyncio.create_task(self.run_episode(row, recorder, services))
         try:
             in_time, _ = await asyncio.wait([episode], timeout=seconds)
             where = "while it waited for the model" if recorder.awaits_model else "in its own code"

@@ -9,7 +9,7 @@ from typing import Any
 from rollout.config import EnvironmentConfig
 from rollout.endpoint import Completion, ContextExceeded, Endpoint, Sampling
 from rollout.episodes.messages import storable
-from rollout.episodes.player import request_fields
+from rollout.episodes.runner import request_fields
 from rollout.reply import Reply
 from rollout.schedule import derive_seed
 from rollout.trajectory import Message, Turn
@@ -22,7 +22,7 @@ class LimitReached(Exception):
 @dataclass(frozen=True)
 class _Exchange:
     reply: Reply
-    order: tuple[int, ...]  # does not depend on when the request arrived
+    sort_key: tuple[int, ...]  # does not depend on when the request arrived
 
 
 class Recorder:
@@ -99,11 +99,11 @@ class Recorder:
             exchange = _Exchange(reply, (len(history), key, occurrence, -choice))
             self._exchanges.append(exchange)
             self._latest_history = history
-            if exchange.order > self._last_in_order[0]:
-                self._last_in_order = exchange.order, history
+            if exchange.sort_key > self._last_in_order[0]:
+                self._last_in_order = exchange.sort_key, history
             # Two replies can have the same text and different ids. Either is a valid context; take the later.
             known = self._by_conversation.setdefault(conversation := _extend(key, reply.message), exchange)
-            self._by_conversation[conversation] = max(known, exchange, key=lambda it: it.order)
+            self._by_conversation[conversation] = max(known, exchange, key=lambda it: it.sort_key)
         return completion
 
     def _with_settings(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Recorder:
         return allowed
 
     def _ordered(self) -> list[_Exchange]:
-        return sorted(self._exchanges, key=lambda it: it.order) if self.overlapped else self._exchanges
+        return sorted(self._exchanges, key=lambda it: it.sort_key) if self.overlapped else self._exchanges
 
 
 def _with_ids(message: Message, reply: Reply, earlier: Turn | None) -> Message:

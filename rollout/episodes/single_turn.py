@@ -8,7 +8,7 @@ from rollout.concurrency import all_or_cancel
 from rollout.config import EnvironmentConfig, RolloutConfig
 from rollout.data.columns import Columns, cell
 from rollout.endpoint import ContextExceeded, Endpoint, RequestRefused
-from rollout.episodes.player import Assignment, Services, request_fields
+from rollout.episodes.runner import Assignment, Services, request_fields
 from rollout.grading.calls import Score, Scored
 from rollout.grading.forms import Task
 from rollout.grading.grader import Grader
@@ -22,7 +22,7 @@ from rollout.user_code import Unscorable, UserCodeFailed, in_brief
 _NO_REWARD = "returned None or NaN"
 
 
-class SingleTurnPlayer:
+class SingleTurnRunner:
     def __init__(self, config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> None:
         self._config, self._health = config, health
         self._prompter = Prompter(config)
@@ -57,7 +57,7 @@ class SingleTurnPlayer:
         ]
         return repr((shown, self._prompter.tools(row)))
 
-    async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
+    async def run_group(self, assignment: Assignment, services: Services) -> list[Trajectory]:
         row, state = assignment.row, assignment.trainer_state
         prompt, tools = self._prompter.prompt(row), self._prompter.tools(row)
         messages = with_system_prompt(as_messages(prompt), self._config.system_prompt)

@@ -1,4 +1,4 @@
-"""Plays an `Environment` class: reset, then replies and steps in turn, then close."""
+"""Runs an `Environment` class: reset, then replies and steps in turn, then close."""
 
 import asyncio
 import copy
@@ -13,9 +13,9 @@ from rl_base.runtime.errors import InputError
 from rollout.config import EnvironmentConfig
 from rollout.environment import Environment, Split, Step
 from rollout.episodes.messages import MessageShape, first_fault, storable
-from rollout.episodes.multi_turn import MultiTurnPlayer
-from rollout.episodes.player import Services
+from rollout.episodes.multi_turn import MultiTurnRunner
 from rollout.episodes.recorder import LimitReached, Recorder
+from rollout.episodes.runner import Services
 from rollout.episodes.tools import Toolbox
 from rollout.health import Health
 from rollout.prompts import as_messages, with_system_prompt
@@ -26,7 +26,7 @@ from rollout.user_code import UserCodeFailed, as_reward, describe
 _CLOSE_SECONDS = 30.0
 
 
-class SteppedPlayer(MultiTurnPlayer):
+class SteppedRunner(MultiTurnRunner):
     culprit = "the environment"
 
     def __init__(self, config: EnvironmentConfig, health: Health, kind: Any, options: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ class SteppedPlayer(MultiTurnPlayer):
         except Exception as error:
             raise InputError(f"{self.config.type} {describe(error)}") from error
 
-    async def play_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
+    async def run_episode(self, row: Row, recorder: Recorder, services: Services) -> float | None:
         run, episode = services.user_loop.run, _Episode(self)
         try:
             messages = with_system_prompt(await run(episode.begin(row)), self.config.system_prompt)
@@ -75,13 +75,13 @@ class SteppedPlayer(MultiTurnPlayer):
 class _Episode:
     """The half of an episode that touches the user's code, and so runs on the user's loop."""
 
-    def __init__(self, player: SteppedPlayer) -> None:
-        self._player = player
+    def __init__(self, runner: SteppedRunner) -> None:
+        self._runner = runner
         self._environment: Environment | None = None
         self.reward = 0.0
 
     async def begin(self, row: Row) -> list[Message]:
-        self._environment = self._player.create()
+        self._environment = self._runner.create()
         opening = await self._environment.reset(copy.deepcopy(row))
         self.toolbox = Toolbox(self._environment.tools)
         return _checked(opening)

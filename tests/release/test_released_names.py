@@ -9,6 +9,7 @@ from tests.support.released_runs import STORED
 RESPELLED = {
     "inference.memory_share = 0.25",  # null means 0.25 too, unless a memory plan sizes the cache
     "serve --memory-share = 0.25",  # likewise
+    "rollout.Turn.__init__(weight_versions=<factory>)",  # None means a new empty list too
 }
 
 

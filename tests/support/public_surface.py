@@ -24,7 +24,7 @@ ENVIRONMENTS = {
 
 
 def python_names():
-    for package in map(importlib.import_module, ("megatron_rl", "inference_server", "rl_base", "rollout")):
+    for package in map(importlib.import_module, ("megatron_rl", "inference_server", "rollout")):
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}.{name}"
             yield path

@@ -1,4 +1,4 @@
-"""What the collector hands to each kind of task, and what it expects of one."""
+"""The interface between the collector and the code that runs the episodes of one kind of task."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -39,13 +39,13 @@ class Assignment:
         return replace(self.sampling, seed=derive_seed(self.sampling.seed, member))
 
 
-class Player(Protocol):
+class EpisodeRunner(Protocol):
     columns: Columns
 
     def check_row(self, row: Row) -> None:
-        """Raises ValueError for a row that cannot be played."""
+        """Raises ValueError for a row that cannot be run."""
 
-    async def play(self, assignment: Assignment, services: Services) -> list[Trajectory]:
+    async def run_group(self, assignment: Assignment, services: Services) -> list[Trajectory]:
         """Raises ContextExceeded if the opening prompt is too long."""
 
 
