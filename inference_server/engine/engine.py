@@ -30,7 +30,7 @@ from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.protocol import CompactOutput, EngineStats, Failure, Output, Submit, Welcome, output_for
 from rl_base.devices.hardware import choose_device, choose_dtype
 from rl_base.devices.names import Device, Precision
-from rl_base.kernels.inference import choose_kernels
+from rl_base.kernels import choose_kernels
 from rl_base.models.architecture import Architecture
 from rl_base.models.weight_files import WeightFiles
 from rl_base.runtime.errors import InputError
@@ -40,7 +40,7 @@ def load_model(
     folder: Path, device: torch.device, dtype: torch.dtype, tp_group: TensorParallelGroup | None = None
 ) -> Decoder:
     architecture = Architecture.read(folder)
-    model = Decoder(architecture, choose_kernels(device, dtype), dtype, device, tp_group)
+    model = Decoder(architecture, choose_kernels(device, dtype, "engine"), dtype, device, tp_group)
     files = WeightFiles(folder, architecture)
     for name in architecture.weight_shapes():
         model.write_weight(name, files[name])

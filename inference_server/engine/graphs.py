@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from rl_base.kernels.inference.layout import StepBatch
+from rl_base.kernels import StepBatch
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 

@@ -12,7 +12,7 @@ from inference_server.engine.scheduler import Plan
 from inference_server.engine.sequence import Sequence
 from inference_server.model.decoder import Decoder
 from rl_base.devices.memory import free_memory, return_freed_memory, returnable_empty
-from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels import LayerCache, StepBatch
 from rl_base.models.architecture import Architecture
 from rl_base.runtime.errors import InputError
 

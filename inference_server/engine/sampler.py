@@ -9,7 +9,7 @@ import torch
 
 from inference_server.engine.sequence import Sequence
 from inference_server.generation import Alternatives
-from rl_base.kernels.inference.reference import Kernels
+from rl_base.kernels import Kernels
 
 _COLDEST = 1e-6  # lower temperatures would overflow, and are greedy in effect
 

@@ -6,8 +6,7 @@ import torch
 
 from inference_server.model.feed_forward import Dense, Mixture, Places
 from inference_server.model.tensor_parallel import TensorParallelGroup
-from rl_base.kernels.inference.layout import LayerCache, StepBatch
-from rl_base.kernels.inference.reference import DenseLayer, Kernels, Matrix
+from rl_base.kernels import DenseLayer, Kernels, LayerCache, Matrix, StepBatch
 from rl_base.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
 from rl_base.models.rope import rope_frequencies
 
@@ -120,7 +119,7 @@ class Decoder:
             if layer.qkv_bias is not None:
                 qkv += layer.qkv_bias
             query = kernels.rope_and_cache(qkv, layer.qk_norm, eps, self._rotations, layer_cache, batch)
-            update = add_up(layer.attention_output(kernels.attention(query, layer_cache, batch)))
+            update = add_up(layer.attention_output(kernels.paged_attention(query, layer_cache, batch)))
             update = add_up(layer.mlp(kernels.add_rms_norm(residual, update, layer.mlp_norm, eps), layer_cache, batch))
         return update
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from rl_base.kernels.inference.layout import LayerCache, StepBatch
-from rl_base.kernels.inference.reference import Kernels, Matrix
+from rl_base.kernels import Kernels, LayerCache, Matrix, StepBatch
 from rl_base.models.architecture import Architecture
 
 Places = dict[str, tuple[Matrix, int]]  # where each Hugging Face weight's first row goes
@@ -17,7 +16,7 @@ class Dense:
         self.places = _gated_places("", self.gate_up, self.down, shape.ffn_size)
 
     def __call__(self, x: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
-        return self.down(self._kernels.swiglu(self.gate_up(x)))
+        return self.down(self._kernels.swiglu_forward(self.gate_up(x)))
 
 
 class Mixture:
@@ -42,7 +41,7 @@ class Mixture:
         by_expert, order = experts.flatten().sort(stable=True)
         ends = torch.searchsorted(by_expert, torch.arange(shape.experts, device=x.device), right=True, out_int32=True)
         gate_up = self._gate_up(x.index_select(0, order // shape.active_experts), ends)
-        outputs = self._down(self._kernels.swiglu(gate_up), ends).index_select(0, order.argsort())
+        outputs = self._down(self._kernels.swiglu_forward(gate_up), ends).index_select(0, order.argsort())
         parts = (outputs.unflatten(0, experts.shape) * weights.unsqueeze(-1)).unbind(1)
         return sum(parts[1:], parts[0]).to(x.dtype)  # in an order that the batch cannot change
 

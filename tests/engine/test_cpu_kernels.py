@@ -10,10 +10,10 @@ import torch
 
 from inference_server import SamplingParams
 from inference_server.transport.protocol import Submit
-from rl_base.kernels.inference import choose_kernels, cpu
-from rl_base.kernels.inference.cpu.library import load_library, supported_instruction_sets
-from rl_base.kernels.inference.layout import LayerCache
-from rl_base.kernels.inference.reference import DenseLayer, Kernels
+from rl_base.kernels import DenseLayer, Kernels, LayerCache, choose_kernels, cpu_kernels
+from rl_base.kernels.dense_layers.cpu import CpuDenseLayers
+from rl_base.kernels.matmul.layouts import OneDnnMatrix
+from rl_base.kernels.native.library import load_library, supported_instruction_sets
 from tests.support.engines import drain, expect_short_replies, load_engine
 from tests.support.kernel_cases import (
     BUILDS,
@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 def build(request):
     instruction_set, dtype = request.param
     torch.manual_seed(0)
-    return cpu.CpuKernels(load_library(cpu.SOURCE, dtype, instruction_set)), dtype, random.Random(0)
+    return cpu_kernels(load_library("engine", dtype, instruction_set)), dtype, random.Random(0)
 
 
 def test_matrix(build):
@@ -51,7 +51,7 @@ def test_matrix(build):
 
 
 def test_the_onednn_matrix_takes_new_weights_in_pieces():
-    matrix, x = cpu.OneDnnMatrix(50, 32, torch.float32), torch.randn(3, 32)
+    matrix, x = OneDnnMatrix(50, 32, torch.float32), torch.randn(3, 32)
     for weight in torch.randn(2, 50, 32):
         matrix.write(20, weight[20:])
         matrix.write(0, weight[:20])
@@ -73,7 +73,7 @@ def test_rope_rotates_only_as_many_dimensions_as_the_table_has(build):
 
 
 def test_each_of_the_fused_layers_rotates_by_its_own_table(build, monkeypatch):
-    monkeypatch.setattr(cpu, "has_matrix_units", lambda _: False)
+    monkeypatch.setattr("rl_base.kernels.matmul.cpu.has_matrix_units", lambda _: False)
     kernels, dtype, rng = build
     step, hidden = random_step(rng, dtype, head_dim=24), 32
     attended, norm = step.qkv.shape[1] - 2 * step.cache.keys.shape[1] * 24, torch.ones(hidden, dtype=dtype)
@@ -88,8 +88,8 @@ def test_each_of_the_fused_layers_rotates_by_its_own_table(build, monkeypatch):
     for layer, cache in zip(layers, caches, strict=True):
         heads = qkv(kernels.add_rms_norm(residual, update, norm, 1e-6))
         query = kernels.rope_and_cache(heads, None, 1e-6, layer.rotations, cache, step.batch)
-        update = output(kernels.attention(query, cache, step.batch))
-        update = down(kernels.swiglu(gate_up(kernels.add_rms_norm(residual, update, norm, 1e-6))))
+        update = output(kernels.paged_attention(query, cache, step.batch))
+        update = down(kernels.swiglu_forward(gate_up(kernels.add_rms_norm(residual, update, norm, 1e-6))))
     assert torch.equal(found, update)
 
 
@@ -136,17 +136,17 @@ def test_the_fused_layers_equal_the_loop_to_the_bit(tiny_model, monkeypatch, arc
             engine.submit(Submit(key, list(range(5 + 20 * key)), SamplingParams(max_tokens=6, seed=key), n=3))
         return engine.model._fused, drain(engine)
 
-    monkeypatch.setattr(cpu, "has_matrix_units", lambda _: False)
+    monkeypatch.setattr("rl_base.kernels.matmul.cpu.has_matrix_units", lambda _: False)
     fused, found = run()
-    monkeypatch.setattr(cpu.CpuKernels, "fuse", Kernels.fuse)
+    monkeypatch.setattr(CpuDenseLayers, "fuse", Kernels.fuse)
     assert fused
     assert run() == (None, found)
 
 
 def test_without_a_compiler_the_reference_stands_in_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("rl_base.kernels.inference.load_library", load_library.__wrapped__)
-    assert type(choose_kernels(CPU, torch.float32)) is Kernels
+    monkeypatch.setattr("rl_base.kernels.load_library", load_library.__wrapped__)
+    assert type(choose_kernels.__wrapped__(CPU, torch.float32)) is Kernels
     assert "could not be built" in capsys.readouterr().err
 
 
@@ -166,12 +166,3 @@ def test_the_kernels_are_clean_under_the_sanitizers():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "tests/trainer/test_kernels.py", "-k", chosen]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_an_edited_header_is_compiled_anew(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_base.kernels.inference.cpu.library._cache_folder", lambda: tmp_path)
-    (source := tmp_path / "answer.cpp").write_text('#include "answer.h"')
-    for answer in (1, 2):
-        function = f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {answer}; }}'
-        source.with_suffix(".h").write_text(function)
-        assert load_library.__wrapped__(source, torch.float32)("answer") == answer

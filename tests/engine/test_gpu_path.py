@@ -1,9 +1,11 @@
 """The GPU's code. Without a GPU, Triton runs in its interpreter and the graphs' buffers are filled on the CPU."""
 
+import importlib
 import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -12,6 +14,7 @@ import triton
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+import rl_base.kernels
 from inference_server import SamplingParams
 from inference_server.config import EngineConfig
 from inference_server.engine import runner
@@ -20,9 +23,7 @@ from inference_server.engine.sequence import Sequence
 from inference_server.model.decoder import Decoder
 from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.protocol import Submit
-from rl_base.kernels.inference import cuda
-from rl_base.kernels.inference.reference import Kernels
-from rl_base.kernels.training import cuda as trainer_cuda
+from rl_base.kernels import Kernels, triton_kernels
 from rl_base.models.architecture import Architecture
 from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
@@ -38,14 +39,18 @@ from tests.support.tiny_models import load_reference, reference_log_probs
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def programs(module):
-    return [name for name, it in vars(module).items() if isinstance(it, triton.KernelInterface)]
+def programs():
+    """Every Triton program that is launched, by name. Those with private names are called by other programs."""
+    files = Path(rl_base.kernels.__file__).parent.glob("*/programs.py")
+    modules = [importlib.import_module(f"rl_base.kernels.{file.parent.name}.programs") for file in files]
+    found = (item for module in modules for item in vars(module).items())
+    return {name: it for name, it in found if isinstance(it, triton.KernelInterface) and not name.startswith("_")}
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16] if DEVICE == "cuda" else [torch.float32], ids=str)
 def build(request):
     torch.manual_seed(0)
-    return cuda.TritonKernels(), request.param, random.Random(0)
+    return triton_kernels(), request.param, random.Random(0)
 
 
 def test_triton_norm_and_swiglu(build):
@@ -64,7 +69,7 @@ def test_triton_draw(build):
     check_draw(*build, rows=10)
 
 
-@pytest.mark.parametrize("kernels", [cuda.TritonKernels, Kernels] if DEVICE == "cpu" else [cuda.TritonKernels])
+@pytest.mark.parametrize("kernels", [triton_kernels, Kernels] if DEVICE == "cpu" else [triton_kernels])
 def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kernels):
     monkeypatch.setattr("inference_server.engine.engine.choose_kernels", lambda *_: kernels())
     engine = load_engine(tiny_model("qwen3"), cuda_graphs=True)
@@ -132,17 +137,17 @@ class GuardlessCuda(torch.overrides.TorchFunctionMode):
 def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypatch, architecture):
     """Fake tensors refuse both a tensor on the wrong device and reading a value."""
     launches, device = MagicMock(), torch.device("cuda", 0)
-    for name in programs(cuda):
-        monkeypatch.setattr(cuda, name, launches)
+    monkeypatch.setattr(type(programs()["swiglu"]), "__getitem__", lambda *_: launches)
     monkeypatch.setattr(runner, "free_memory", lambda _: 2**30)
     sequence = Sequence(Submit(0, [1, 2, 3], SamplingParams()), 0, [1, 2, 3], blocks=[1])
     shape = Architecture.read(tiny_model(architecture))
     with FakeTensorMode(allow_non_fake_inputs=True), GuardlessCuda():
-        model = Decoder(shape, cuda.TritonKernels(), torch.bfloat16, device)
+        model = Decoder(shape, triton_kernels(), torch.bfloat16, device)
         plan = Plan([Chunk(sequence, 2, 3)], copies=[(0, 1)])
         logits = model.logits(runner.Runner(model, EngineConfig(cuda_graphs=False)).run(plan))
         drawn = model.kernels.draw(logits, torch.ones(1, device=device), torch.rand(1, device=device).double())
-    arguments = [argument for call in launches.__getitem__.return_value.call_args_list for argument in call.args]
+    arguments = [argument for call in launches.call_args_list for argument in call.args]
+    assert arguments
     assert {tensor.device for tensor in (*drawn, *filter(torch.is_tensor, arguments))} == {device}
 
 
@@ -150,5 +155,4 @@ def test_the_triton_programs_compile_for_sm_80_and_sm_90():
     command = [sys.executable, "-m", "tests.support.compile_triton"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    names = programs(cuda) + programs(trainer_cuda)
-    assert set(result.stdout.splitlines()) == {f"{name} sm_{target}" for name in names for target in (80, 90)}
+    assert set(result.stdout.splitlines()) == {f"{name} sm_{target}" for name in programs() for target in (80, 90)}

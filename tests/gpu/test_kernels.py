@@ -5,8 +5,7 @@ import itertools
 import pytest
 import torch
 
-from rl_base.kernels.inference import choose_kernels
-from rl_base.kernels.inference.layout import LayerCache, StepBatch
+from rl_base.kernels import LayerCache, StepBatch, choose_kernels
 from tests.gpu.oracle import relative_error
 from tests.gpu.sizes import LONG_CONTEXT, VOCABULARY
 from tests.support.device import DEVICE
@@ -56,8 +55,10 @@ def test_long_contexts_in_a_cache_above_2_to_the_31_elements(kernels):
         assert_close(query, REFERENCE.rope_and_cache(qkv, qk_norm, 1e-6, rotations, LayerCache(*small), theirs))
         for whole, part in zip(large, small, strict=True):
             assert_close(whole[first:], part)
-        exact = REFERENCE.attention(query.float(), LayerCache(*(whole[first:].float() for whole in large)), theirs)
-        assert relative_error(kernels.attention(query, LayerCache(*large), ours), exact, dim=1) < 0.02
+        exact = REFERENCE.paged_attention(
+            query.float(), LayerCache(*(whole[first:].float() for whole in large)), theirs
+        )
+        assert relative_error(kernels.paged_attention(query, LayerCache(*large), ours), exact, dim=1) < 0.02
 
 
 def test_norm_swiglu_and_draw(kernels):
@@ -66,7 +67,7 @@ def test_norm_swiglu_and_draw(kernels):
     found = kernels.add_rms_norm(residual.clone(), update, weight, 1e-6)
     assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-6))
     gate_up = normal(rows, 2 * 12288)
-    assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+    assert_close(kernels.swiglu_forward(gate_up), REFERENCE.swiglu_forward(gate_up))
 
     logits, temperatures = 3 * normal(rows, VOCABULARY), torch.tensor([0, 0.7, 1, 1], device=DEVICE).repeat(rows // 4)
     uniforms = torch.rand(rows, dtype=torch.float64, device=DEVICE)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from rl_base.kernels.inference.cpu.library import supported_instruction_sets
-from rl_base.kernels.inference.layout import LayerCache, StepBatch
-from rl_base.kernels.inference.reference import Kernels
+from rl_base.kernels import Kernels, LayerCache, StepBatch
+from rl_base.kernels.native.library import supported_instruction_sets
 from tests.support.device import DEVICE
 
 REFERENCE = Kernels()
@@ -33,7 +32,7 @@ def check_norm_and_swiglu(kernels, dtype, rng, rounds):
         assert_close(found, REFERENCE.add_rms_norm(residual, update, weight, 1e-5))
         assert torch.equal(ours, residual)
         gate_up = (torch.randn(rows, 2 * width) * rng.choice([1, 100])).to(DEVICE, dtype)
-        assert_close(kernels.swiglu(gate_up), REFERENCE.swiglu(gate_up))
+        assert_close(kernels.swiglu_forward(gate_up), REFERENCE.swiglu_forward(gate_up))
 
 
 def check_rope_cache_and_attention(kernels, dtype, rng, rounds):
@@ -92,7 +91,7 @@ class Step:
     def run(self, kernels):
         cache = LayerCache(self.cache.keys.clone(), self.cache.values.clone())
         query = kernels.rope_and_cache(self.qkv, self.qk_norm, 1e-6, self.rotations, cache, self.batch)
-        attended = kernels.attention(query, cache, self.batch)
+        attended = kernels.paged_attention(query, cache, self.batch)
         assert attended.isfinite().all()
         return query, cache.keys, cache.values, attended
 

@@ -5,9 +5,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from megatron_rl.trainer.backend import cheap_results, feed_forward, layers, model, norms
-from rl_base.kernels.training import choose_kernels
-from rl_base.kernels.training.cuda import TritonKernels
-from rl_base.kernels.training.reference import Kernels
+from rl_base.kernels import Kernels, choose_kernels, triton_kernels
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
 from tests.support.updates import packed
@@ -17,7 +15,7 @@ DTYPES = (torch.bfloat16, torch.float32)
 
 @pytest.fixture(params=["triton", "tuned", "reference"] if DEVICE == "cpu" else ["tuned"])
 def kernels(request, monkeypatch):
-    choose = {"triton": lambda *_: TritonKernels(), "tuned": choose_kernels, "reference": lambda *_: Kernels()}
+    choose = {"triton": lambda *_: triton_kernels(), "tuned": choose_kernels, "reference": lambda *_: Kernels()}
     for module in (feed_forward, layers, norms):
         monkeypatch.setattr(module, "choose_kernels", choose[request.param])
     # Sizes do not depend on values, and the interpreter is slow and has no bf16.

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_rl.trainer.backend import dispatcher, feed_forward, layers, norms
-from rl_base.kernels.training.cuda import TritonKernels
+from rl_base.kernels import triton_kernels
 from tests.support.device import DEVICE
 from tests.support.tiny_models import load_reference
 from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss
@@ -51,7 +51,7 @@ def test_a_mixture_uses_no_operation_that_a_gpu_does_with_atomic_additions(make_
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
 def test_a_mixtures_update_through_the_gpus_kernels(make_learner, folder, monkeypatch):
     for module in (dispatcher, feed_forward, layers, norms):
-        monkeypatch.setattr(module, "choose_kernels", lambda *_: TritonKernels())
+        monkeypatch.setattr(module, "choose_kernels", lambda *_: triton_kernels())
     reference, learner = load_reference(folder), make_learner(folder)
     groups = [group_of(episode(reference, [1, 2, 3], [4, 5]), episode(reference, [1, 2, 3], [6, 7, 8]))]
     learner.update(1, groups, [[1, -1]])

@@ -11,7 +11,7 @@ from megatron_rl.memory import sizes
 from megatron_rl.store import export
 from megatron_rl.store.initial_model import describe_model
 from megatron_rl.trainer.backend import feed_forward, layers, norms, output_layer
-from rl_base.kernels.training.cuda import TritonKernels
+from rl_base.kernels import triton_kernels
 from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
 from tests.support.device import DEVICE
@@ -56,7 +56,7 @@ def test_tree_gradients_equal_plain_ones(make_learner, tiny_model, architecture,
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
 def test_an_update_through_the_gpus_kernels(make_learner, tiny_model, monkeypatch):
     for module in (feed_forward, layers, norms, output_layer):
-        monkeypatch.setattr(module, "choose_kernels", lambda *_: TritonKernels())
+        monkeypatch.setattr(module, "choose_kernels", lambda *_: triton_kernels())
     reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"))
     groups, advantages = sibling_groups(reference, 0.7)
     learner.update(1, groups, advantages)

@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from rl_base.kernels.inference.cpu.library import load_library
-from rl_base.kernels.training import cpu, cuda
-from rl_base.kernels.training.reference import AttentionInputs, Kernels, SoftmaxGradient
-from rl_base.kernels.training.tree_attention import tree_attention
+from rl_base.kernels import AttentionInputs, Kernels, SoftmaxGradient, cpu_kernels, triton_kernels
+from rl_base.kernels.native.library import load_library
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
 from tests.support.kernel_cases import BUILDS, assert_close
@@ -34,7 +32,7 @@ def build(request):
     threads = torch.get_num_threads()
     torch.set_num_threads(2)  # threads split the sums for keys and values
     kernels = {"triton": OnDevice(), "torch": REFERENCE}.get(name)
-    kernels = kernels or cpu.CpuKernels(load_library(cpu.SOURCE, dtype, name))
+    kernels = kernels or cpu_kernels(load_library("trainer", dtype, name))
     yield kernels, dtype, random.Random(0)
     torch.set_num_threads(threads)
 
@@ -50,7 +48,7 @@ class OnDevice:
                 return AttentionInputs(*map(move, it))
             return it.to(DEVICE) if torch.is_tensor(it) else it
 
-        return lambda *arguments: getattr(cuda.TritonKernels(), name)(*map(move, arguments)).cpu()
+        return lambda *arguments: getattr(triton_kernels(), name)(*map(move, arguments)).cpu()
 
 
 def is_interpreted(kernels):
@@ -105,6 +103,16 @@ def test_trainer_kernel_norm_and_swiglu(build):
         assert_same_function(kernels.swiglu, lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1], [gate_up])
 
 
+def attention_of(kernels):
+    def attention(query, key, value, rotations, ends):
+        """For separate [nodes, heads, head_dim]. Fewer queries than keys are the last nodes'."""
+        prefix_kv, own = torch.stack([key, value], dim=2).split([len(key) - len(query), len(query)])
+        qkv = torch.cat([query.unflatten(1, (key.shape[1], -1)), own], dim=2)
+        return kernels.tree_attention(AttentionInputs(qkv, prefix_kv, None, rotations, ends, 0.0))
+
+    return attention
+
+
 @on_both_devices
 def test_trainer_kernel_attention(build):
     kernels, dtype, rng = build
@@ -115,26 +123,26 @@ def test_trainer_kernel_attention(build):
         heads[0] = heads[0][rng.choice([0, rng.randrange(len(ends))]) :]
         angles = 6 * torch.rand(len(ends), head_dim // 2)
         assert_same_function(
-            kernels.attention, REFERENCE.attention, heads, torch.cat([angles.cos(), angles.sin()], 1), ends
+            attention_of(kernels), attention_of(REFERENCE), heads, torch.cat([angles.cos(), angles.sin()], 1), ends
         )
 
 
-def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
+def dense_attention(qkv, prefix_kv, qk_norm, rotations, ends, eps):
     """With transformers' RoPE and a dense mask, for autograd to differentiate."""
-    query, (key, value) = qkv[:, :, :-2].flatten(1, 2), torch.cat([borrowed, qkv[:, :, -2:]]).unbind(2)
-    query = F.pad(query, (0, 0, 0, 0, len(borrowed), 0))
+    query, (key, value) = qkv[:, :, :-2].flatten(1, 2), torch.cat([prefix_kv, qkv[:, :, -2:]]).unbind(2)
+    query = F.pad(query, (0, 0, 0, 0, len(prefix_kv), 0))
     if qk_norm is not None:
         query, key = (F.rms_norm(x, w.shape, w, eps) for x, w in zip((query, key), qk_norm, strict=True))
     query, key = apply_rotary_pos_emb(query, key, *(half.repeat(1, 2) for half in rotations.tensor_split(2, 1)))
     nodes = torch.arange(len(ends))
     mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
     heads = (heads.transpose(0, 1) for heads in (query, key, value))
-    return F.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1)[len(borrowed) :]
+    return F.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1)[len(prefix_kv) :]
 
 
 @with_the_reference
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "rotary_dim", "normed", "borrows"),
+    ("kv_heads", "group", "head_dim", "rotary_dim", "normed", "shares_prefix"),
     [
         (2, 4, 128, 128, True, False),
         (1, 7, 128, 128, False, False),
@@ -145,19 +153,19 @@ def dense_attention(qkv, borrowed, qk_norm, rotations, ends, eps):
         (1, 1, 24, 0, True, True),
     ],
 )
-def test_trainer_kernel_self_attention_equals_a_dense_mask(
-    build, kv_heads, group, head_dim, rotary_dim, normed, borrows
+def test_trainer_kernel_tree_attention_equals_a_dense_mask(
+    build, kv_heads, group, head_dim, rotary_dim, normed, shares_prefix
 ):
     kernels, dtype, _ = build
     turns = [Turn([1] * 37, [first] * length, [], "stop") for first, length in ((2, 35), (3, 9), (4, 2))]
     ends = packed(*turns).subtree_ends
-    angles, borrowed = 6 * torch.rand(len(ends), rotary_dim // 2), 35 * borrows
-    inputs = [torch.randn(len(ends) - borrowed, kv_heads, group + 2, head_dim)]
-    inputs += [torch.randn(borrowed, kv_heads, 2, head_dim), *[1 + 0.2 * torch.randn(2, head_dim)] * normed]
+    angles, prefix = 6 * torch.rand(len(ends), rotary_dim // 2), 35 * shares_prefix
+    inputs = [torch.randn(len(ends) - prefix, kv_heads, group + 2, head_dim)]
+    inputs += [torch.randn(prefix, kv_heads, 2, head_dim), *[1 + 0.2 * torch.randn(2, head_dim)] * normed]
     constants = (*[None] * (not normed), torch.cat([angles.cos(), angles.sin()], 1), ends, 0.05)
 
     def fused(*fields):
-        return kernels.self_attention(AttentionInputs(*fields))
+        return kernels.tree_attention(AttentionInputs(*fields))
 
     assert_same_function(fused, dense_attention, [tensor.to(dtype) for tensor in inputs], *constants)
 
@@ -180,20 +188,21 @@ def test_trainer_kernel_softmax(build):
         statistics = kernels.softmax_statistics(logits, temperatures)
         assert_close(statistics, REFERENCE.softmax_statistics(logits, temperatures))
         normalizers = (statistics[0] + statistics[1].log()).clamp(min=-50)
-        terms = (torch.tensor([0, 0, 0, 2, 7]), torch.tensor([0, 0, ids - 1, ids // 2, 0]), torch.randn(5))
-        of = SoftmaxGradient(normalizers, torch.randn(9), torch.randn(9), *terms)
-        expected = REFERENCE.softmax_gradient(logits.clone(), temperatures, of)
-        assert_close(kernels.softmax_gradient(logits, temperatures, of), expected)
+        targets = (torch.tensor([0, 0, 0, 2, 7]), torch.tensor([0, 0, ids - 1, ids // 2, 0]), torch.randn(5))
+        grad = SoftmaxGradient(normalizers, torch.randn(9), torch.randn(9), *targets)
+        expected = REFERENCE.softmax_gradient(logits.clone(), temperatures, grad)
+        assert_close(kernels.softmax_gradient(logits, temperatures, grad), expected)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_reference_attention_equals_attention_under_a_dense_mask(seed):
     ends = random_tree(random.Random(seed))
-    nodes = torch.arange(len(ends))
+    nodes, no_rotation = torch.arange(len(ends)), torch.empty(len(ends), 0)
 
-    def dense(query, key, value, ends):
+    def dense(query, key, value, _, ends):
         mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        heads = (heads.transpose(0, 1) for heads in (query, key, value))
+        return F.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1)
 
-    heads = [torch.randn(1, count, len(ends), 16) for count in (6, 2, 2)]
-    assert_same_function(tree_attention, dense, heads, ends)
+    heads = [torch.randn(len(ends), count, 16) for count in (6, 2, 2)]
+    assert_same_function(attention_of(REFERENCE), dense, heads, no_rotation, ends)

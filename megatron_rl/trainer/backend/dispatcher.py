@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
-from rl_base.kernels.training import choose_kernels
+from rl_base.kernels import choose_kernels
 
 
 class OrderedDispatcher(MoEAlltoAllTokenDispatcher):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 
 from megatron_rl.trainer.backend.cheap_results import cheap
-from rl_base.kernels.training import choose_kernels
+from rl_base.kernels import choose_kernels
 from rl_base.models.architecture import Architecture
 
 

@@ -7,8 +7,7 @@ import torch
 from megatron.core.transformer.attention import SelfAttention
 
 from megatron_rl.trainer.packing import PackedBatch
-from rl_base.kernels.training import choose_kernels
-from rl_base.kernels.training.reference import AttentionInputs
+from rl_base.kernels import AttentionInputs, choose_kernels
 
 
 @dataclass(frozen=True)
@@ -50,4 +49,4 @@ class TreeAttention(SelfAttention):
         qk_norm = torch.stack([self.q_layernorm.weight, self.k_layernorm.weight]) if self.config.qk_layernorm else None
         rotations, eps = attention_bias.rotations, self.config.layernorm_epsilon
         inputs = AttentionInputs(qkv, cached, qk_norm, rotations, attention_mask, eps)
-        return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).self_attention(inputs).view(len(qkv), 1, -1))
+        return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).tree_attention(inputs).view(len(qkv), 1, -1))

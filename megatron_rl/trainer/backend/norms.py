@@ -7,7 +7,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.trainer.backend.cheap_results import cheap
-from rl_base.kernels.training import choose_kernels
+from rl_base.kernels import choose_kernels
 
 
 class RMSNorm(torch.nn.Module):

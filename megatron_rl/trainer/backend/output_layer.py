@@ -10,8 +10,7 @@ import torch.distributed as dist
 from megatron_rl.memory.sizes import KEPT_LOGIT_BYTES, logit_buffer_rows, logit_chunk_rows
 from megatron_rl.trainer.packing import PackedBatch
 from rl_base.devices.memory import returnable_empty
-from rl_base.kernels.training import choose_kernels
-from rl_base.kernels.training.reference import SoftmaxGradient
+from rl_base.kernels import SoftmaxGradient, choose_kernels
 
 
 @dataclass
@@ -48,7 +47,7 @@ class VocabularyShard:
 def sampled_log_probs(
     hidden: torch.Tensor, weight: torch.Tensor, batch: PackedBatch, shard: VocabularyShard
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each term's log-probability and entropy, in the distribution it was sampled from."""
+    """Each target's log-probability and entropy, in the distribution it was sampled from."""
     return _SampledLogProbs.apply(hidden.index_select(0, batch.nodes), weight, batch, shard)
 
 
@@ -61,10 +60,10 @@ class _SampledLogProbs(torch.autograd.Function):
         chosen = hidden.new_zeros(len(batch.targets), dtype=torch.float32)
         statistics = chosen.new_empty(3, len(hidden))
         shard.latest = batch
-        for rows, terms, term_rows, columns in _chunks(batch, shard):
+        for rows, targets, target_rows, columns in _chunks(batch, shard):
             logits, _ = shard.place(rows, hidden)
             _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
-            chosen[terms] = logits[term_rows, columns].float()
+            chosen[targets] = logits[target_rows, columns].float()
             statistics[:, rows] = kernels.softmax_statistics(logits, batch.temperatures[rows])
 
         # Each shard's sums are about its own peak, and move to the common one before they are added.
@@ -75,46 +74,47 @@ class _SampledLogProbs(torch.autograd.Function):
         normalizers, entropy = peaks + totals.log(), totals.log() - moments / totals
         ctx.save_for_backward(hidden, weight, normalizers, entropy)
         ctx.batch, ctx.shard = batch, shard
-        of_term = batch.distributions
-        scores = shard.reduce(chosen) / batch.temperatures[of_term]
-        return scores - peaks[of_term] - totals.log()[of_term], entropy[of_term]
+        row_of = batch.distributions
+        scores = shard.reduce(chosen) / batch.temperatures[row_of]
+        return scores - peaks[row_of] - totals.log()[row_of], entropy[row_of]
 
     @staticmethod
-    def backward(ctx: Any, of_log_probs: torch.Tensor, of_entropy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_log_probs: torch.Tensor, grad_entropy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, normalizers, entropy = ctx.saved_tensors
         batch, shard, kernels = ctx.batch, ctx.shard, choose_kernels(hidden.device, hidden.dtype)
 
-        def by_row(of_terms: torch.Tensor) -> torch.Tensor:
-            return torch.zeros_like(entropy).index_add_(0, batch.distributions, of_terms) / batch.temperatures
+        def sum_by_row(by_target: torch.Tensor) -> torch.Tensor:
+            return torch.zeros_like(entropy).index_add_(0, batch.distributions, by_target) / batch.temperatures
 
-        spreads = by_row(of_entropy)
-        pulls = by_row(of_log_probs) + spreads * entropy
-        pushes = of_log_probs / batch.temperatures[batch.distributions]
-        of_hidden = torch.empty_like(hidden)
+        grad_row_entropy = sum_by_row(grad_entropy)
+        prob_coefficients = sum_by_row(grad_log_probs) + grad_row_entropy * entropy
+        grad_targets = grad_log_probs / batch.temperatures[batch.distributions]
+        grad_hidden = torch.empty_like(hidden)
         undisturbed, shard.latest = shard.latest is batch, None
-        for rows, terms, term_rows, columns in _chunks(batch, shard):
+        for rows, targets, target_rows, columns in _chunks(batch, shard):
             logits, stayed = shard.place(rows, hidden)
             if not (stayed and undisturbed):
                 _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
-            of = SoftmaxGradient(normalizers[rows], pulls[rows], spreads[rows], term_rows, columns, pushes[terms])
-            of_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], of)
-            kernels.matmul(of_logits, weight[: shard.size], out=of_hidden[rows])
+            per_row = (normalizers[rows], prob_coefficients[rows], grad_row_entropy[rows])
+            grad = SoftmaxGradient(*per_row, target_rows, columns, grad_targets[targets])
+            grad_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], grad)
+            kernels.matmul(grad_logits, weight[: shard.size], out=grad_hidden[rows])
             # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
-            kernels.add_product(weight.main_grad[: shard.size], of_logits.T, hidden[rows])
-        return of_hidden, None, None, None
+            kernels.add_product(weight.main_grad[: shard.size], grad_logits.T, hidden[rows])
+        return grad_hidden, None, None, None
 
 
 def _chunks(
     batch: PackedBatch, shard: VocabularyShard
 ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Rows, the terms whose targets lie in those rows and in this shard, and those targets' rows and columns."""
+    """For each chunk: its rows, the indices of the targets in those rows and this shard, and their rows and columns."""
     columns = batch.targets - shard.first_id
     here = (columns >= 0) & (columns < shard.size)
     count = len(batch.nodes)
     chunks = -(-count // shard.chunk_rows)
     for start, end in ((count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)):
-        terms = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
-        yield slice(start, end), terms, batch.distributions[terms] - start, columns[terms]
+        targets = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
+        yield slice(start, end), targets, batch.distributions[targets] - start, columns[targets]
 
 
 def _compute_logits(

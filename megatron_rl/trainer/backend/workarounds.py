@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rl_base.kernels.training import choose_kernels
+from rl_base.kernels import choose_kernels
 
 _USED_MODULES = (
     "dist_checkpointing.strategies.fully_parallel",

@@ -1,0 +1,1 @@
+"""All layers of a dense model's engine step in one call."""

@@ -1,0 +1,49 @@
+// All layers of a dense model's engine step, with no return to Python between them.
+#pragma once
+
+#include "gate/gate.h"
+#include "matmul/panels.h"
+#include "norm/norm.h"
+#include "paged_attention/attention.h"
+#include "rope/rope.h"
+
+// One row of the table that cpu.py makes.
+struct DenseLayer {
+    const Element *attention_norm, *qkv_bias, *qk_norm, *mlp_norm;
+    const Word *qkv, *attention_output, *gate_up, *down;
+    const float* rotations;
+    Size rotary_dim;
+};
+
+// `all_keys` and `all_values` hold the address of each layer's blocks. `update` ends as what the last layer adds to
+// `residual`.
+ENGINE_KERNEL void dense_layers(Element* residual, Element* update, const int64_t* table, Size count, Size hidden,
+                                Size ffn, double eps, const int64_t* all_keys, const int64_t* all_values,
+                                const int32_t* positions, const int32_t* sequences, const int32_t* block_table,
+                                Size tokens, Size table_width, Size heads, Size kv_heads, Size head_dim,
+                                Size block_size) {
+    const Size attended = heads * head_dim, qkv = attended + 2 * kv_heads * head_dim;
+    const Scratch wide_memory(tokens * most(qkv, 2 * ffn) / PER_WORD),
+        narrow_memory(tokens * most(most(hidden, attended), ffn) / PER_WORD);
+    Element *wide = (Element*)wide_memory.values, *narrow = (Element*)narrow_memory.values;
+    for (Size index = 0; index < count; index++) {
+        DenseLayer layer;
+        memcpy(&layer, (const DenseLayer*)table + index, sizeof layer);
+        Element *keys = (Element*)all_keys[index], *values = (Element*)all_values[index];
+        add_rms_norm(narrow, residual, index ? update : nullptr, layer.attention_norm, tokens, hidden, eps);
+        linear(wide, (Word*)narrow, layer.qkv, tokens, qkv, hidden / PER_WORD);
+        if (layer.qkv_bias) {
+#pragma omp parallel for
+            for (Size token = 0; token < tokens; token++) add_to(wide + token * qkv, layer.qkv_bias, qkv);
+        }
+        rope_and_cache(narrow, wide, layer.qk_norm, eps, layer.rotations, layer.rotary_dim, keys, values, positions,
+                       sequences, block_table, tokens, table_width, heads, kv_heads, head_dim, block_size);
+        paged_attention(wide, narrow, keys, values, positions, sequences, block_table, tokens, table_width, heads,
+                        kv_heads, head_dim, block_size);
+        linear(update, (Word*)wide, layer.attention_output, tokens, hidden, attended / PER_WORD);
+        add_rms_norm(narrow, residual, update, layer.mlp_norm, tokens, hidden, eps);
+        linear(wide, (Word*)narrow, layer.gate_up, tokens, 2 * ffn, hidden / PER_WORD);
+        swiglu(narrow, wide, tokens, ffn);
+        linear(update, (Word*)narrow, layer.down, tokens, hidden, ffn / PER_WORD);
+    }
+}

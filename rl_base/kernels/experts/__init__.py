@@ -1,0 +1,1 @@
+"""The products and sums of a mixture of experts."""

@@ -1,0 +1,31 @@
+"""The products and sums of a mixture of experts, in plain torch."""
+
+import torch
+import torch.nn.functional as F
+
+from rl_base.kernels.matmul.reference import Matmul, Matrix
+
+
+class ExpertMatrices:
+    def __init__(self, stacked: torch.Tensor) -> None:
+        self._stacked = stacked
+        self.matrices = [Matrix(weight) for weight in stacked.unbind()]
+
+    def __call__(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """The rows of `x` are sorted by expert, and each expert's stop at its entry of `ends`."""
+        return F.grouped_mm(x, self._stacked.transpose(1, 2), offs=ends)
+
+
+class Experts(Matmul):
+    def expert_matrices(
+        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device
+    ) -> ExpertMatrices:
+        """Unwritten weights for the engine, one for each expert."""
+        return ExpertMatrices(torch.empty(experts, outputs, inputs, dtype=dtype, device=device))
+
+    def sum_rows(self, rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """Row i is the sum of rows[places[i]], in that order and in fp32; -1 adds nothing. It has no gradient."""
+        total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
+        for column in places.T:
+            total += rows.index_select(0, column.clamp(min=0)).index_fill_(0, (column < 0).nonzero()[:, 0], 0)
+        return total.to(rows.dtype)

@@ -1,0 +1,65 @@
+"""The layouts in which a CPU keeps the engine's weights."""
+
+import torch
+import torch.nn.functional as F
+
+from rl_base.kernels.matmul.reference import Matrix
+from rl_base.kernels.native.library import Library
+
+
+class PanelMatrix(Matrix):
+    """Rows are written straight into the layout that the product reads, so there is no second copy."""
+
+    def __init__(self, library: Library, outputs: int, inputs: int, dtype: torch.dtype) -> None:
+        self._library, self.outputs, self.inputs = library, outputs, inputs
+        self._width = library("panel_width")
+        self._per_word = 4 // dtype.itemsize
+        self._words = -(-inputs // self._per_word)
+        self.panels = torch.zeros(-(-outputs // self._width), self._words, self._width, self._per_word, dtype=dtype)
+
+    def write(self, first_row: int, rows: torch.Tensor) -> None:
+        if rows.shape[1] != self.inputs or not 0 <= first_row <= self.outputs - len(rows):
+            raise ValueError(f"rows {tuple(rows.shape)} from {first_row} do not fit {self.outputs} x {self.inputs}")
+        self._library("write_rows", self.panels, self._as_words(rows), first_row, len(rows), self._words)
+
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self.rows(torch.arange(first_row, first_row + count))
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return self.panels[indices // self._width, :, indices % self._width].flatten(1)[:, : self.inputs].contiguous()
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        output = x.new_empty(len(x), self.outputs)
+        self._library("linear", output, self._as_words(x), self.panels, len(x), self.outputs, self._words)
+        return output
+
+    def _as_words(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.to(self.panels.dtype).contiguous()
+        return F.pad(rows, (0, 1)) if self.inputs % self._per_word else rows
+
+
+class OneDnnMatrix(Matrix):
+    """For CPUs with matrix units, which oneDNN uses. It packs the weight anew once all rows are written."""
+
+    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype) -> None:
+        super().__init__(torch.empty(outputs, inputs, dtype=dtype))
+        self._shape, self._dtype = (outputs, inputs), dtype
+        self._rows_missing = outputs
+
+    def write(self, first_row: int, rows: torch.Tensor) -> None:
+        if not self._rows_missing:
+            self._weight, self._rows_missing = torch.empty(self._shape, dtype=self._dtype), self._shape[0]
+        super().write(first_row, rows)
+        self._rows_missing -= len(rows)
+        if not self._rows_missing:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 64)
+            if not self.is_embedding:
+                del self._weight
+
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self(torch.eye(self._shape[1], dtype=self._dtype))[:, first_row : first_row + count].T
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        # One row alone takes another path in oneDNN, which rounds differently.
+        padded = x.repeat(2, 1) if len(x) == 1 else x
+        return torch.ops.mkldnn._linear_pointwise(padded, self._packed, None, "none", [], "")[: len(x)]

@@ -1,0 +1,44 @@
+"""Matrix products in plain torch, which on a GPU is cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+
+
+class Matrix:
+    """A weight of shape [outputs, inputs], in whichever layout its products are fastest."""
+
+    is_embedding = False  # only then must `rows` work
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = weight
+
+    def write(self, first_row: int, rows: torch.Tensor) -> None:
+        self._weight[first_row : first_row + len(rows)] = rows
+
+    def read(self, first_row: int, count: int) -> torch.Tensor:
+        return self._weight[first_row : first_row + count]
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return F.embedding(indices, self._weight)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self._weight)
+
+
+class Matmul:
+    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Matrix:
+        """An unwritten weight for the engine."""
+        return Matrix(torch.empty(outputs, inputs, dtype=dtype, device=device))
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """For use within a forward or backward function: it has no gradient of its own."""
+        return torch.matmul(a, b, out=out)
+
+    def add_product(self, total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+        """total += a @ b, where `total` is fp32, whatever the factors are."""
+        if total.dtype == a.dtype:
+            total.addmm_(a, b)
+        elif total.is_cuda:
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        else:
+            total += a @ b

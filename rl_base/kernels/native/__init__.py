@@ -1,0 +1,1 @@
+"""Compiles the C++ kernels and calls them, and holds the headers that all of them share."""

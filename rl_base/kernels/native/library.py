@@ -1,0 +1,117 @@
+"""Compiles the operations' headers for this CPU on first use, keeps the result, and calls into it.
+
+The library needs no torch headers. It links to OpenMP by name, and so gets the threads that torch has loaded.
+"""
+
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from rl_base.kernels.native.signatures import Argument, CheckedFunction, Role, read_signatures
+
+_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+INSTRUCTION_SETS = {
+    "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+    "avx512": _AVX512,
+    "avx2": ["-mavx2", "-mfma"],
+    "portable": [],
+}
+_FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp"]
+_FLAGS += ["-ffp-contract=off", "-fno-exceptions", "-fvisibility=hidden"]
+_ELEMENT_FLAGS = {torch.float32: [], torch.bfloat16: ["-DELEMENT_BF16"]}
+_PACKAGE = Path(__file__).parents[1]
+_SETTING = "MEGATRON_RL_KERNELS"
+
+
+class Library:
+    """Every kernel that a header in one of the package's folders declares, for one dtype and instruction set."""
+
+    def __init__(self, dtype: torch.dtype, instruction_set: str, package: Path = _PACKAGE) -> None:
+        self.dtype, self._package, self._headers = dtype, package, sorted(package.glob("*/*.h"))
+        self._command = [*shlex.split(os.environ.get("CXX", "c++")), *_FLAGS, *INSTRUCTION_SETS[instruction_set]]
+        self._command += _ELEMENT_FLAGS[dtype]
+        self._signatures = {found.name: found for header in self._headers for found in read_signatures(header)}
+        self._functions: dict[str, CheckedFunction] = {}
+
+    def __call__(self, name: str, *arguments: Argument) -> int:
+        if name not in self._functions:
+            self.load(self._signatures[name].roles[0])
+        return self._functions[name](arguments)
+
+    def load(self, role: Role) -> None:
+        """Makes one role's kernels callable, compiling them unless the cache has them."""
+        signatures = [signature for signature in self._signatures.values() if role in signature.roles]
+        headers = sorted({signature.header.relative_to(self._package) for signature in signatures})
+        compiled = ctypes.CDLL(str(self._build(role, "".join(f"#include <{header}>\n" for header in headers))))
+        self._functions |= {it.name: CheckedFunction(it, compiled, self.dtype) for it in signatures}
+
+    def _build(self, role: Role, source: str) -> Path:
+        command, texts = [*self._command, f"-D{role.upper()}_LIBRARY"], [file.read_text() for file in self._headers]
+        identity = repr((command, platform.machine(), platform.libc_ver(), source, texts))
+        target = _cache_folder() / f"{role}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+        if not target.exists():
+            with target.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # several ranks start at once
+                if not target.exists():
+                    draft = target.with_suffix(".draft")
+                    command += [f"-I{self._package}", "-x", "c++", "-", "-o", str(draft)]
+                    subprocess.run(command, input=source, check=True, capture_output=True, text=True)
+                    draft.replace(target)
+        return target
+
+
+def supported_instruction_sets() -> list[str]:
+    """Fastest first."""
+    names = list(INSTRUCTION_SETS)
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    if capability == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return names
+    return names[names.index(capability) :] if capability in names else names[-1:]
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Intel's AMX, which oneDNN uses and which no vector code can match."""
+    return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+@functools.cache
+def load_library(role: Role, dtype: torch.dtype, instruction_set: str | None = None) -> Library | None:
+    """None, with a notice, where it cannot be built; callers then use their torch reference."""
+    choices = [*supported_instruction_sets(), "torch"]
+    chosen = instruction_set or os.environ.get(_SETTING) or choices[0]
+    if chosen not in choices:
+        raise ValueError(f"{_SETTING} is {chosen!r}; on this CPU it can be {', '.join(choices)}")
+    if chosen == "torch" or dtype not in _ELEMENT_FLAGS:
+        return None
+    library = Library(dtype, chosen)
+    try:
+        library.load(role)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip()[:500]
+        print(
+            f"warning: the {role}'s CPU kernels could not be built, so plain torch operations stand in, which "
+            f"are slower and whose last bits depend on the batch. They need a C++ compiler with OpenMP: {cause}",
+            file=sys.stderr,
+        )
+        return None
+    return library
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-rl"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="kernels-"))
+    return folder

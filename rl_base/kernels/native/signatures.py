@@ -1,0 +1,88 @@
+"""Reads the kernels' C declarations, and checks each call against them. kernel.h says how they are written."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+Role = Literal["engine", "trainer"]
+Argument = torch.Tensor | int | float | None
+
+_ROLES: dict[str, tuple[Role, ...]] = {"ENGINE": ("engine",), "TRAINER": ("trainer",), "SHARED": ("engine", "trainer")}
+_DECLARATION = re.compile(r"^(ENGINE|TRAINER|SHARED)_KERNEL\s+(\w+)\s+(\w+)\(([^)]*)\)", re.MULTILINE)
+_POINTER = re.compile(r"(OPTIONAL )?(STRIDED )?(?:const )?(\w+)\* \w+")
+_RESULTS = {"void": None, "Size": ctypes.c_int64}
+_NUMBERS = {"Size": (int, ctypes.c_int64), "double": (float, ctypes.c_double)}
+_DTYPES = {"float": torch.float32, "double": torch.float64, "int32_t": torch.int32, "int64_t": torch.int64}
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    result: str
+    parameters: tuple[str, ...]
+    header: Path
+    roles: tuple[Role, ...]  # whose libraries have it
+
+
+def read_signatures(header: Path) -> list[Signature]:
+    signatures = []
+    for kind, result, name, listed in _DECLARATION.findall(header.read_text()):
+        parameters = tuple(" ".join(parameter.split()) for parameter in listed.split(",") if parameter)
+        signatures.append(Signature(name, result, parameters, header, _ROLES[kind]))
+    return signatures
+
+
+class CheckedFunction:
+    """A C function that takes only what its declaration names. The GIL is released while it runs."""
+
+    def __init__(self, signature: Signature, library: ctypes.CDLL, element: torch.dtype) -> None:
+        parsed = [_parse(parameter, element) for parameter in signature.parameters]
+        self._signature, self._converters = signature, [convert for _, convert in parsed]
+        self._function = library[signature.name]
+        self._function.argtypes = [c_type for c_type, _ in parsed]
+        self._function.restype = _RESULTS[signature.result]
+
+    def __call__(self, arguments: tuple[Argument, ...]) -> int:
+        if len(arguments) != len(self._converters):
+            raise TypeError(f"{self._signature.name} takes {len(self._converters)} arguments, not {len(arguments)}")
+        values = []
+        try:
+            for convert, argument in zip(self._converters, arguments, strict=True):
+                values.append(convert(argument))
+        except TypeError as error:
+            raise TypeError(f"{self._signature.name}, `{self._signature.parameters[len(values)]}`: {error}") from None
+        return self._function(*values)
+
+
+def address(tensor: Argument, dtype: torch.dtype, strided: bool = False) -> int:
+    """Where a tensor's values start, provided that C can read them there as `dtype`."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, got {type(tensor).__name__}")
+    if tensor.dtype is not dtype or not tensor.is_cpu:
+        raise TypeError(f"expected {dtype} on cpu, got {tensor.dtype} on {tensor.device}")
+    if not (strided or tensor.is_contiguous()):
+        raise TypeError("expected a contiguous tensor")
+    return tensor.data_ptr()
+
+
+def _parse(parameter: str, element: torch.dtype) -> tuple[Any, Callable[[Argument], Argument]]:
+    """A parameter's ctypes type, and the function that checks an argument and converts it for that type."""
+    dtypes = _DTYPES | {"Element": element, "Word": element}
+    if (pointer := _POINTER.fullmatch(parameter)) and pointer[3] in dtypes:
+        optional, strided, dtype = bool(pointer[1]), bool(pointer[2]), dtypes[pointer[3]]
+        return ctypes.c_void_p, lambda it: None if optional and it is None else address(it, dtype, strided)
+    if (number := _NUMBERS.get(parameter.rpartition(" ")[0])) is None:
+        raise TypeError(f"a kernel cannot take `{parameter}` from Python")
+    python_type, c_type = number
+
+    def checked(argument: Argument) -> Argument:
+        if not isinstance(argument, python_type):
+            raise TypeError(f"expected {python_type.__name__}, got {type(argument).__name__}")
+        return argument
+
+    return c_type, checked

@@ -1,0 +1,210 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+// All arithmetic is fp32. `Element` is how tensors are stored: float, or bf16 under -DELEMENT_BF16.
+#pragma once
+
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <initializer_list>
+#include <type_traits>
+#include <utility>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
+#include "native/kernel.h"
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 8;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TILE_ROWS = 4;
+#else
+constexpr int LANES = 4, TILE_ROWS = 4;
+#endif
+constexpr int TILE_VECTORS = 3;  // with TILE_ROWS, as many sums as the registers hold
+constexpr int LINE = 64;         // bytes in a cache line
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Integers{__VA_ARGS__})
+#endif
+
+typedef int64_t Size;
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
+
+struct Bf16 {
+    uint16_t bits;
+};
+struct __attribute__((may_alias, packed)) Pair {  // two bf16 that are neighbours along a product's inner index
+    uint32_t bits;
+};
+// Large products read both operands as 32-bit words.
+#ifdef ELEMENT_BF16
+typedef Bf16 Element;
+typedef Pair Word;
+#else
+typedef float Element;
+typedef float Word;
+#endif
+constexpr Size PER_WORD = sizeof(Word) / sizeof(Element), PANEL = TILE_VECTORS * LANES;
+
+INLINE Size least(Size a, Size b) { return a < b ? a : b; }
+INLINE Size most(Size a, Size b) { return a > b ? a : b; }
+INLINE Size round_up(Size n, Size unit) { return (n + unit - 1) / unit * unit; }
+INLINE Vector splat(float x) { return x - Vector{}; }
+INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+
+INLINE Integers lane_numbers() {
+    Integers numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// The compiler is told never to fuse on its own, so a sum rounds the same way in every tile shape.
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__AVX512F__)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif defined(__AVX2__)
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+// c + the dot product of two pairs, in each lane.
+INLINE Bits splat(Pair x) { return x.bits + Bits{}; }
+INLINE Vector multiply_add(Bits a, Bits b, Vector c) {
+#ifdef __AVX512BF16__
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+    c = multiply_add((Vector)(a & 0xffff0000), (Vector)(b & 0xffff0000), c);
+    return multiply_add((Vector)(a << 16), (Vector)(b << 16), c);
+#endif
+}
+
+// Loads and stores take the number of values that remain, and touch no more than those.
+template <class V, class T>
+INLINE V read_lanes(const T* from, Size count) {
+    V lanes = {};
+    if (__builtin_expect(count >= LANES, 1)) {
+        V whole;
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    memcpy(&lanes, from, count * sizeof(T));
+    return lanes;
+}
+
+template <class V, class T>
+INLINE void write_lanes(T* to, V lanes, Size count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        memcpy(to, &lanes, sizeof lanes);
+    } else {
+        V part = lanes;
+        memcpy(to, &part, count * sizeof(T));
+    }
+}
+
+INLINE Vector load(const float* from, Size count = LANES) { return read_lanes<Vector>(from, count); }
+INLINE Vector load(const Bf16* from, Size count = LANES) {
+    return (Vector)(__builtin_convertvector(read_lanes<HalfBits>(from, count), Bits) << 16);
+}
+INLINE Bits load(const Pair* from) { return read_lanes<Bits>(from, LANES); }
+INLINE void store(float* to, Vector values, Size count = LANES) { write_lanes(to, values, count); }
+INLINE void store(Bf16* to, Vector values, Size count = LANES) {
+#ifdef __AVX512BF16__
+    write_lanes(to, (HalfBits)_mm512_cvtneps_pbh(values), count);
+#else
+    Bits bits = (Bits)values, nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+    write_lanes(to, __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, HalfBits),
+                count);
+#endif
+}
+
+template <class To, class From>
+INLINE void convert(To* to, const From* from, Size count) {
+    for (Size i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i), count - i);
+}
+
+// As `load`, with -inf in the lanes beyond the end.
+template <class T>
+INLINE Vector load_scores(const T* from, Size count) {
+    if (count >= LANES) return load(from);
+    return lane_numbers() < (int32_t)count ? load(from, count) : splat(-INFINITY);
+}
+
+INLINE float sum_of(Vector values) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+    return sum;
+}
+
+template <class T>
+INLINE float largest_of(const T* values, Size count) {
+    Vector peaks = splat(-INFINITY);
+    for (Size i = 0; i < count; i += LANES) peaks = larger(load_scores(values + i, count - i), peaks);
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    return peak;
+}
+
+// e^x to fp32 precision, as 2^n times a Taylor polynomial of the rest. Exactly 0 below -80; NaN stays NaN.
+INLINE Vector exponential(Vector x) {
+    const float rounding = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    Vector bounded = x > 88.f ? splat(88.f) : larger(splat(-80.f), x);
+    Vector shifted = multiply_add(bounded, splat(1.44269504f), splat(rounding)), n = shifted - rounding;
+    Vector rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), bounded));
+    Vector sum = splat(1.f / 5040);
+    const float coefficients[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+#pragma GCC unroll 7
+    for (float coefficient : coefficients) sum = multiply_add(sum, rest, splat(coefficient));
+    return x < -80.f ? Vector{} : sum * (Vector)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Vector sigmoid(Vector x) { return 1.f / (1.f + exponential(-x)); }
+
+// Transposes LANES x LANES words. Interleaving the two halves of the rows, log2(LANES) times over, does that.
+template <int... LANE>
+INLINE void transpose(Bits* rows, std::integer_sequence<int, LANE...>) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Bits mixed[LANES];
+#pragma GCC unroll 8
+        for (int r = 0; r < LANES / 2; r++) {
+            mixed[2 * r] = SHUFFLE(rows[r], rows[r + LANES / 2], (LANE / 2 + LANE % 2 * LANES)...);
+            mixed[2 * r + 1] = SHUFFLE(rows[r], rows[r + LANES / 2], ((LANE + LANES) / 2 + LANE % 2 * LANES)...);
+        }
+#pragma GCC unroll 16
+        for (int r = 0; r < LANES; r++) rows[r] = mixed[r];
+    }
+}
+
+template <class T>
+INLINE void transpose(T* to, Size to_row, const T* from, Size from_row) {
+    Bits rows[LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; r++) rows[r] = read_lanes<Bits>(from + r * from_row, LANES);
+    transpose(rows, std::make_integer_sequence<int, LANES>());
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; r++) write_lanes(to + r * to_row, rows[r], LANES);
+}
+
+// Uninitialised, aligned floats that are freed with their scope. glibc's own aligned blocks fragment the heap.
+struct Scratch {
+    void* block;
+    float* values;
+    explicit Scratch(Size count) : block(malloc(4 * count + LINE)), values((float*)round_up((Size)block, LINE)) {
+        if (!block) abort();
+    }
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { free(block); }
+    operator float*() const { return values; }
+};

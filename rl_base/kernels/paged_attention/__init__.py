@@ -1,0 +1,1 @@
+"""The engine's attention, over a paged KV cache."""

@@ -1,0 +1,24 @@
+"""Paged attention on a CPU, through attention.h."""
+
+import torch
+
+from rl_base.kernels.native.library import Library
+from rl_base.kernels.paged_attention.layout import LayerCache, StepBatch
+from rl_base.kernels.paged_attention.reference import PagedAttention
+
+
+class CpuPagedAttention(PagedAttention):
+    library: Library
+
+    def paged_attention(self, query: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
+        output = torch.empty_like(query)
+        paged = (cache.keys, cache.values, *step_arguments(query.shape[1], cache, batch))
+        self.library("paged_attention", output, query, *paged)
+        return output.flatten(1)
+
+
+def step_arguments(heads: int, cache: LayerCache, batch: StepBatch) -> tuple[torch.Tensor | int, ...]:
+    """What every C++ kernel that uses the cache takes last."""
+    _, kv_heads, block_size, head_dim = cache.values.shape
+    tensors = (batch.positions, batch.sequences, batch.block_table)
+    return *tensors, len(batch.positions), batch.block_table.shape[1], heads, kv_heads, head_dim, block_size

@@ -1,0 +1,1 @@
+"""Rotary position embeddings, with the QK-norm that precedes them."""

@@ -1,0 +1,37 @@
+// QK-norm and RoPE of an engine step, which also stores its keys and values.
+#pragma once
+
+#include "norm/norm.h"
+#include "paged_attention/cache.h"
+#include "rope/rotate.h"
+
+ENGINE_KERNEL void rope_and_cache(Element* query, const Element* qkv, OPTIONAL const Element* qk_norm, double eps,
+                                  const float* rotations, Size rotary_dim, Element* keys, Element* values,
+                                  const int32_t* positions, const int32_t* sequences, const int32_t* block_table,
+                                  Size tokens, Size table_width, Size heads, Size kv_heads, Size head_dim,
+                                  Size block_size) {
+    const Paged cache{keys,        values, positions, sequences, block_table, tokens,
+                      table_width, heads,  kv_heads,  head_dim,  block_size};
+#pragma omp parallel if (tokens > 8)
+    {
+        Scratch head(2 * head_dim);
+        Element* key = (Element*)(head + head_dim);
+#pragma omp for
+        for (Size token = 0; token < tokens; token++) {
+            const Size position = positions[token], slot = position % block_size;
+            for (Size h = 0; h < heads + kv_heads; h++) {
+                const Element* in = qkv + (token * (heads + 2 * kv_heads) + h) * head_dim;
+                const bool is_key = h >= heads;
+                if (qk_norm) normalize(head.values, in, qk_norm + is_key * head_dim, head_dim, eps);
+                else convert(head.values, in, head_dim);
+                rotate(is_key ? key : query + (token * heads + h) * head_dim, head.values,
+                       rotations + position * rotary_dim, rotary_dim, head_dim, 1, 1);
+                if (!is_key) continue;
+                const Size offset = cache.offset(token, position, h - heads);
+                for (Size d = 0; d < head_dim; d++)
+                    memcpy(keys + offset + d * block_size + slot, key + d, sizeof(Element));
+                memcpy(values + offset + slot * head_dim, in + kv_heads * head_dim, head_dim * sizeof(Element));
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+"""Softmax on a CPU, through softmax.h."""
+
+import torch
+
+from rl_base.kernels.native.library import Library
+from rl_base.kernels.softmax.reference import Softmax, SoftmaxGradient
+
+
+class CpuSoftmax(Softmax):
+    library: Library
+
+    def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+        statistics = temperatures.new_empty(3, len(logits))
+        self.library("softmax_statistics", *statistics, logits, temperatures, *logits.shape)
+        return statistics
+
+    def softmax_gradient(self, logits: torch.Tensor, temperatures: torch.Tensor, grad: SoftmaxGradient) -> torch.Tensor:
+        row_starts = torch.searchsorted(grad.rows, torch.arange(len(logits) + 1))
+        by_row = (grad.normalizers, grad.prob_coefficients, grad.grad_entropy)
+        by_target = (row_starts, grad.columns, grad.grad_targets)
+        self.library("softmax_gradient", logits, temperatures, *by_row, *by_target, *logits.shape)
+        return logits

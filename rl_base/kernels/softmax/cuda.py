@@ -1,0 +1,28 @@
+"""Softmax on a GPU."""
+
+import torch
+import triton
+
+from rl_base.kernels.softmax import programs
+from rl_base.kernels.softmax.reference import Softmax, SoftmaxGradient
+
+_LOGITS = 4096  # at a time
+
+
+class TritonSoftmax(Softmax):
+    def softmax_statistics(self, logits: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+        statistics = temperatures.new_empty(len(logits), 3)
+        programs.softmax_statistics[len(logits),](
+            statistics, logits, temperatures, logits.shape[1], _LOGITS, num_warps=8
+        )
+        return statistics.T
+
+    def softmax_gradient(self, logits: torch.Tensor, temperatures: torch.Tensor, grad: SoftmaxGradient) -> torch.Tensor:
+        rows, ids = logits.shape
+        row_starts = torch.searchsorted(grad.rows, torch.arange(rows + 1, device=logits.device))
+        by_row = (grad.normalizers, grad.prob_coefficients, grad.grad_entropy)
+        by_target = (row_starts, grad.columns, grad.grad_targets)
+        programs.softmax_gradient[rows, triton.cdiv(ids, _LOGITS)](
+            logits, temperatures, *by_row, *by_target, ids, _LOGITS
+        )
+        return logits

@@ -1,0 +1,55 @@
+"""The sums behind log-softmax and entropy, and their gradient, in Triton."""
+
+import triton
+import triton.language as tl
+
+# These are slices that start anywhere. Triton would compile anew for each alignment that they happen to have.
+_for_any_chunk = triton.jit(do_not_specialize=["temperatures", "normalizers", "prob_coefficients", "grad_entropy"])
+
+
+@_for_any_chunk
+def softmax_statistics(statistics, logits, temperatures, IDS: tl.constexpr, LANES: tl.constexpr):
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    temperature, peaks = tl.load(temperatures + row), tl.full([LANES], -1e30, tl.float32)
+    for first in range(0, IDS, LANES):
+        peaks = tl.maximum(peaks, _load_logits(logits, row, first + lanes, IDS))
+    peak, totals, moments = tl.max(peaks, 0), tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+    for first in range(0, IDS, LANES):
+        scores = _floor((_load_logits(logits, row, first + lanes, IDS) - peak) / temperature)
+        weights = tl.exp(scores)
+        totals, moments = totals + weights, moments + weights * scores
+    tl.store(statistics + 3 * row, peak / temperature)
+    tl.store(statistics + 3 * row + 1, tl.sum(totals, 0))
+    tl.store(statistics + 3 * row + 2, tl.sum(moments, 0))
+
+
+@_for_any_chunk
+def softmax_gradient(
+    logits,
+    temperatures,
+    normalizers,
+    prob_coefficients,
+    grad_entropy,
+    row_starts,
+    columns,
+    grad_targets,
+    IDS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    log_probs = _floor(_load_logits(logits, row, ids, IDS) / tl.load(temperatures + row) - tl.load(normalizers + row))
+    gradient = -tl.exp(log_probs) * (tl.load(prob_coefficients + row) + tl.load(grad_entropy + row) * log_probs)
+    for target in range(tl.load(row_starts + row), tl.load(row_starts + row + 1)):
+        gradient += tl.where(ids == tl.load(columns + target), tl.load(grad_targets + target), 0.0)
+    tl.store(logits + row * IDS + ids, gradient, mask=ids < IDS)
+
+
+@triton.jit
+def _load_logits(logits, row, ids, IDS: tl.constexpr):
+    return tl.load(logits + row * IDS + ids, mask=ids < IDS, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def _floor(scores):
+    """So that a cut id's weight of 0 times its score is 0. NaN stays NaN."""
+    return tl.where(scores < -200, -200.0, scores)

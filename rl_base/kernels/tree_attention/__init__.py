@@ -1,0 +1,1 @@
+"""The trainer's attention, over a prefix tree."""

@@ -1,0 +1,166 @@
+"""Tree attention in Triton, by square tiles of nodes, of which it visits only those where a query sees a key.
+
+Heads are [nodes, heads, head_dim], with values VALUE_STEP heads apart. The first `prefix` nodes have no queries.
+Each sum is one program's, so results repeat to the bit.
+"""
+
+import triton
+import triton.language as tl
+
+_for_any_tree = triton.jit(do_not_specialize=["nodes", "prefix"])
+
+
+@_for_any_tree
+def attend(
+    output,
+    normalizers,
+    query,
+    key,
+    value,
+    ends,
+    tile_counts,
+    tile_lists,
+    nodes,
+    prefix,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """`normalizers` is [queries, heads]: the log-sum-exp of each query's scores."""
+    tile, head = tl.program_id(0), tl.program_id(1)
+    if (tile + 1) * TILE <= prefix:
+        return
+    q_nodes, kv_head = tile * TILE + tl.arange(0, TILE), head // (HEADS // KV_HEADS)
+    rows, real = (q_nodes - prefix) * HEADS + head, (prefix <= q_nodes) & (q_nodes < nodes)
+    queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
+    peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    sums = tl.zeros([TILE, WIDTH], tl.float32)
+    for index in range(tl.load(tile_counts + tile)):
+        k_nodes = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
+        keys = _load_heads(key, k_nodes * KV_HEADS + kv_head, k_nodes < nodes, HEAD_DIM, WIDTH)
+        values = _load_heads(value, (k_nodes * KV_HEADS + kv_head) * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
+        stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
+        scores = _masked(_dot(queries, tl.trans(keys)) * scale, q_nodes[:, None], k_nodes[None, :], stops[None, :])
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        sums = sums * shrink[:, None] + _dot(weights, values)
+        peak, total = new_peak, total * shrink + tl.sum(weights, 1)
+    _store_heads(output, sums / total[:, None], rows, real, HEAD_DIM, WIDTH)
+    tl.store(normalizers + rows, peak + tl.log(total), mask=real)
+
+
+@_for_any_tree
+def query_gradients(
+    grad_query,
+    output,
+    deltas,
+    grad_output,
+    normalizers,
+    query,
+    key,
+    value,
+    ends,
+    tile_counts,
+    tile_lists,
+    nodes,
+    prefix,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Also fills `deltas`, for `key_gradients`, with each output's dot product with its gradient."""
+    tile, head = tl.program_id(0), tl.program_id(1)
+    if (tile + 1) * TILE <= prefix:
+        return
+    q_nodes, kv_head = tile * TILE + tl.arange(0, TILE), head // (HEADS // KV_HEADS)
+    rows, real = (q_nodes - prefix) * HEADS + head, (prefix <= q_nodes) & (q_nodes < nodes)
+    queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
+    grad_outputs = _load_heads(grad_output, rows, real, HEAD_DIM, WIDTH)
+    delta = tl.sum(grad_outputs.to(tl.float32) * _load_heads(output, rows, real, HEAD_DIM, WIDTH).to(tl.float32), 1)
+    tl.store(deltas + rows, delta, mask=real)
+    normalizer, sums = tl.load(normalizers + rows, mask=real, other=0.0), tl.zeros([TILE, WIDTH], tl.float32)
+    for index in range(tl.load(tile_counts + tile)):
+        k_nodes = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
+        keys = _load_heads(key, k_nodes * KV_HEADS + kv_head, k_nodes < nodes, HEAD_DIM, WIDTH)
+        values = _load_heads(value, (k_nodes * KV_HEADS + kv_head) * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
+        stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
+        scores = _masked(_dot(queries, tl.trans(keys)) * scale, q_nodes[:, None], k_nodes[None, :], stops[None, :])
+        grad_scores = tl.exp(scores - normalizer[:, None]) * (_dot(grad_outputs, tl.trans(values)) - delta[:, None])
+        sums += _dot(grad_scores, keys)
+    _store_heads(grad_query, sums * scale, rows, real, HEAD_DIM, WIDTH)
+
+
+@_for_any_tree
+def key_gradients(
+    grad_key,
+    grad_value,
+    deltas,
+    grad_output,
+    normalizers,
+    query,
+    key,
+    value,
+    ends,
+    tile_counts,
+    tile_lists,
+    nodes,
+    prefix,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """The queries that see a tile of keys are one run of nodes, since each subtree is."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    k_nodes = tile * TILE + tl.arange(0, TILE)
+    own, stops = k_nodes * KV_HEADS + kv_head, tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0).to(tl.int32)
+    keys = _load_heads(key, own, k_nodes < nodes, HEAD_DIM, WIDTH)
+    values = _load_heads(value, own * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
+    key_sums, value_sums = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    for first in range(tl.maximum(tile * TILE, prefix) * GROUP, tl.max(stops, 0) * GROUP, TILE):
+        pairs = first + tl.arange(0, TILE)  # of a node and one of this key's query heads
+        q_nodes = pairs // GROUP
+        rows, real = (q_nodes - prefix) * HEADS + kv_head * GROUP + pairs % GROUP, q_nodes < nodes
+        queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
+        grad_outputs = _load_heads(grad_output, rows, real, HEAD_DIM, WIDTH)
+        scores = _masked(_dot(keys, tl.trans(queries)) * scale, q_nodes[None, :], k_nodes[:, None], stops[:, None])
+        weights = tl.exp(scores - tl.load(normalizers + rows, mask=real, other=0.0)[None, :])
+        value_sums += _dot(weights, grad_outputs)
+        delta = tl.load(deltas + rows, mask=real, other=0.0)
+        key_sums += _dot(weights * (_dot(values, tl.trans(grad_outputs)) - delta[None, :]), queries)
+    _store_heads(grad_key, key_sums * scale, own, k_nodes < nodes, HEAD_DIM, WIDTH)
+    _store_heads(grad_value, value_sums, own, k_nodes < nodes, HEAD_DIM, WIDTH)
+
+
+@triton.jit
+def _masked(scores, q_nodes, k_nodes, stops):
+    return tl.where((k_nodes <= q_nodes) & (q_nodes < stops.to(tl.int32)), scores, float("-inf"))
+
+
+@triton.jit
+def _dot(a, b):
+    return tl.dot(a.to(b.dtype), b, input_precision="ieee")
+
+
+@triton.jit
+def _load_heads(heads, rows, real, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+    dims = tl.arange(0, WIDTH)[None, :]
+    return tl.load(heads + rows.to(tl.int64)[:, None] * HEAD_DIM + dims, real[:, None] & (dims < HEAD_DIM), 0.0)
+
+
+@triton.jit
+def _store_heads(heads, sums, rows, real, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+    dims = tl.arange(0, WIDTH)[None, :]
+    tl.store(heads + rows.to(tl.int64)[:, None] * HEAD_DIM + dims, sums, real[:, None] & (dims < HEAD_DIM))
