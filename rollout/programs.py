@@ -7,15 +7,18 @@ import sys
 import traceback
 from contextlib import suppress
 from contextvars import ContextVar
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
 
 _CURRENT: ContextVar["Programs"] = ContextVar("programs")
+# Pools start their workers in whichever call comes first. Other calls may share them, and a killed one breaks the pool.
+_POOL_LIBRARIES = {"concurrent", "multiprocessing", "joblib", "loky", "pebble"}
 
 
 class Programs:
-    """What one call in this process has started through `subprocess`, which asyncio uses too."""
+    """What one call in this process has started through `subprocess`, which asyncio uses too, or `multiprocessing`."""
 
     def __init__(self) -> None:
         self._processes: list[psutil.Process] = []
@@ -23,6 +26,7 @@ class Programs:
     def track(self) -> None:
         """From here on, in this task and in the tasks and threads that inherit its context."""
         _hook_popen()
+        _hook_multiprocessing()
         _CURRENT.set(self)
 
     def add(self, pid: int) -> None:
@@ -56,6 +60,20 @@ def _hook_popen() -> None:
             programs.add(self.pid)
 
     subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign]
+
+
+@functools.cache
+def _hook_multiprocessing() -> None:
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_and_note(self: BaseProcess) -> None:
+        module = getattr(getattr(self, "_target", None), "__module__", None) or ""  # `start` deletes the target
+        start(self)
+        if (programs := _CURRENT.get(None)) and self.pid and module.partition(".")[0] not in _POOL_LIBRARIES:
+            programs.add(self.pid)
+
+    BaseProcess.start = start_and_note  # type: ignore[method-assign]
 
 
 def exit_if_forked(caller_pid: int, error: BaseException | None = None) -> None:

@@ -23,7 +23,7 @@ from rl_base.devices.collectives import broadcast_frame
 from rl_base.devices.hardware import choose_device, choose_dtype, share_cores
 from rl_base.devices.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
 from rl_base.runtime.errors import RunFailed
-from rl_base.runtime.processes import WATCHDOG
+from rl_base.runtime.supervised import WATCHDOG
 
 _RELAY_ADDRESS = "inproc://relay"
 _STALL_SECONDS = 600  # for one step or one hand-off

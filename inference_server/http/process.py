@@ -17,7 +17,7 @@ from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.client import InferenceClient
 from inference_server.transport.coordinator import Coordinator
 from inference_server.transport.protocol import Welcome
-from rl_base.runtime.processes import STOP_SIGNAL
+from rl_base.runtime.signals import STOP_SIGNAL
 from rl_base.runtime.terminal import log_to_terminal
 
 _SERVING_MAX_REQUESTS = 4096

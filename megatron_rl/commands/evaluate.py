@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_base.runtime.errors import InputError, RunFailed
+from rl_base.runtime.signals import handle_sigterm
 from rl_base.runtime.terminal import log_to_terminal, printable
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {output}: {error.strerror}") from error
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    handle_sigterm(signal.default_int_handler)  # clean up as after Ctrl-C
     if args.url:
         groups = asyncio.run(_on_server(collector, args.url, args.model))
     else:

@@ -11,7 +11,8 @@ from megatron_rl.algorithm.advantages import has_spread
 from megatron_rl.config import Config
 from megatron_rl.monitors.statistics import sampling_metrics
 from rl_base.runtime.codec import Codec
-from rl_base.runtime.processes import WATCHDOG, ChildFailed
+from rl_base.runtime.processes import ChildFailed
+from rl_base.runtime.supervised import WATCHDOG
 from rl_base.runtime.terminal import log_to_terminal
 from rollout.collector import Collector
 from rollout.compact import CompactGroup

@@ -18,7 +18,8 @@ from megatron_rl.store.records import DamagedFile
 from megatron_rl.store.resuming import edited_files, pinned, trainer_checksums
 from megatron_rl.store.transcripts import check_rollouts
 from rl_base.runtime.errors import InputError, RunFailed
-from rl_base.runtime.processes import Supervisor, tune_torch
+from rl_base.runtime.processes import Supervisor
+from rl_base.runtime.tuning import tune_torch
 
 
 def train(config: Config) -> None:

@@ -5,40 +5,34 @@ import functools
 import inspect
 import os
 import pickle
-import struct
 import sys
 
+from rl_base.runtime.frames import frame, read_frame
+from rl_base.runtime.keeper import fork_worker
+from rl_base.runtime.launcher import Parent
 from rl_base.runtime.plugins import load_object
 from rollout.grading.calls import Call
-from rollout.grading.keeper import fork_worker
 from rollout.programs import exit_if_forked
 from rollout.user_code import describe
 
-FRAME_LENGTH = struct.Struct("!Q")
 
-
-def frame(value: object) -> bytes:
-    """Pickle is safe here: the pipes join a process to its own child."""
-    payload = pickle.dumps(value)
-    return FRAME_LENGTH.pack(len(payload)) + payload
-
-
-def main(parent: int) -> None:
+def main(parent: Parent, connection: int) -> None:
+    """Answers each call twice: when its function is imported, and with its scores."""
+    os.dup2(2, 1)  # what a reward function prints is no part of a command's output
+    os.set_inheritable(connection, False)
     fork_worker(parent)
-    # The pipes move aside, so that a grader that prints or reads cannot corrupt them.
-    calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    # Pickle is safe here: the socket joins a process to its own child.
+    calls, results = os.fdopen(connection, "rb"), os.fdopen(os.dup(connection), "wb")
     load, pid = functools.cache(load_object), os.getpid()
 
     def send(value: object) -> None:
         exit_if_forked(pid)
         sys.stdout.flush()
-        results.write(frame(value))
+        results.write(frame(pickle.dumps(value)))
         results.flush()
 
-    while header := calls.read(FRAME_LENGTH.size):
-        call: Call = pickle.loads(calls.read(FRAME_LENGTH.unpack(header)[0]))
+    while message := read_frame(calls):
+        call: Call = pickle.loads(message)
         function = load(call.reference)
         send("loaded")  # slow imports are not the call's time
         try:

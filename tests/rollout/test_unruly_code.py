@@ -51,6 +51,26 @@ REWARDS = """
             return eval(in_child)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
+    def run_process(method):
+        process = multiprocessing.get_context(method).Process(target=os.system, args=(SLEEPER,))
+        process.start()
+        process.join()
+
+    def terminate_at_once():
+        # How many of ten children SIGTERM ends.
+        ended = 0
+        for _ in range(10):
+            (process := multiprocessing.get_context("fork").Process(target=time.sleep, args=(3,))).start()
+            process.terminate()
+            process.join()
+            ended += process.exitcode == -15
+        return ended
+
+    SHARED_POOL = ProcessPoolExecutor(2, multiprocessing.get_context("fork"))
+
+    async def in_shared_pool(function, argument):
+        return await asyncio.get_running_loop().run_in_executor(SHARED_POOL, function, argument)
+
     def square(number):
         return number**2
 
@@ -171,6 +191,7 @@ async def test_threads_that_hang_do_not_use_up_the_pool(write, server, connected
         ("obey", "start_daemon() or os._exit(1)"),
         ("obey_async", "await_program()"),
         ("obey_async", "asyncio.to_thread(run_program)"),
+        ("obey_async", "asyncio.to_thread(run_process, 'fork')"),
     ],
 )
 async def test_a_rewards_programs_end_with_its_failed_call(write, server, connected, survivors, function, source):
@@ -215,6 +236,15 @@ async def test_a_reward_that_signals_its_process_group_harms_only_itself(write):
 async def test_a_call_outlasts_a_sigterm_to_the_whole_job_but_its_children_do_not(rewards_of):
     sources = ["os.kill(os.getpid(), 15) or time.sleep(0.2) or 1", "fork('os.kill(os.getpid(), 15)')"]
     assert await rewards_of("obey", *sources) == [1, -15]
+
+
+async def test_a_child_that_is_terminated_as_soon_as_it_is_forked_ends(rewards_of):
+    assert await rewards_of("obey", "terminate_at_once()", grader_seconds=60) == [10]
+
+
+async def test_a_pool_that_calls_share_outlasts_the_timed_out_call_that_started_it(rewards_of):
+    sources = ["in_shared_pool(time.sleep, 3)", "in_shared_pool(square, 3)", "SHARED_POOL.shutdown(False) or 1"]
+    assert await rewards_of("obey_async", *sources, grader_seconds=2) == [None, 9, 1]
 
 
 async def test_a_forked_child_ends_as_it_would_in_a_script(rewards_of):

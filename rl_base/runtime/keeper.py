@@ -1,51 +1,41 @@
-"""Stands between the pool and a worker, so that all that a reward function starts ends when its worker does."""
+"""Lets a child run the user's code so that every process that the code starts ends when the child does."""
 
 import ctypes
 import os
 import signal
 import sys
 import threading
-import time
 from contextlib import suppress
 
 import psutil
 
-STOP_SIGNAL = signal.SIGUSR2
+from rl_base.runtime.launcher import Parent
+from rl_base.runtime.signals import STOP_SIGNAL, kill_group, sit_out_sigterm
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def fork_worker(pool_pid: int) -> None:
-    """Returns only in the worker. The keeper runs none of the user's code, so it can always stop the worker."""
-    signal.signal(signal.SIGTERM, _sit_out)
+def fork_worker(parent: Parent) -> None:
+    """Returns only in the worker. This process stays as its keeper, and exits with the worker's status.
+
+    The keeper runs none of the user's code, so it can always kill the worker: on STOP_SIGNAL, or as the parent ends.
+    """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come to the keeper, whatever their session
-    signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL])
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL, signal.SIGTERM])
     if (worker := os.fork()) == 0:
         os.setpgid(0, 0)
-        os.register_at_fork(after_in_child=_heed_sigterm_again)
+        sit_out_sigterm()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
-    for pipe in (0, 1):
-        os.dup2(2, pipe)
-    _prctl(_PR_SET_PDEATHSIG, STOP_SIGNAL)
     threading.Thread(target=_kill_when_told, args=(worker,), daemon=True).start()
-    threading.Thread(target=_stop_when_orphaned, args=(pool_pid,), daemon=True).start()
+    threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
     while (ended := os.wait())[0] != worker:
         pass
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(worker, signal.SIGKILL)  # all that can be done without a subreaper
+    kill_group(worker)  # all that can be done without a subreaper
     _kill_descendants()
     status = os.waitstatus_to_exitcode(ended[1])
     os._exit(status if status >= 0 else 128 - status)  # as a shell reports a signal
-
-
-def _sit_out(*_: object) -> None:
-    """A scheduler may send SIGTERM to a whole job, which then still saves the calls in flight."""
-
-
-def _heed_sigterm_again() -> None:
-    if signal.getsignal(signal.SIGTERM) is _sit_out:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _kill_when_told(worker: int) -> None:
@@ -54,9 +44,9 @@ def _kill_when_told(worker: int) -> None:
         os.kill(worker, signal.SIGKILL)
 
 
-def _stop_when_orphaned(pool_pid: int) -> None:
-    while os.getppid() == pool_pid:
-        time.sleep(1)
+def _stop_when_orphaned(parent: Parent) -> None:
+    while not parent.has_ended(within_seconds=1):
+        pass
     os.kill(os.getpid(), STOP_SIGNAL)
 
 

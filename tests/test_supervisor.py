@@ -1,0 +1,82 @@
+"""A supervised child, as a real process."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from rl_base.runtime import processes
+from rl_base.runtime.processes import ChildFailed, Supervisor
+
+CHILD = """
+import multiprocessing, os, signal, time
+from rl_base.runtime.errors import RunFailed
+from rl_base.runtime.supervised import WATCHDOG
+
+def main(source: str):
+    exec(source)
+"""
+
+
+@pytest.fixture
+def failure_of(tmp_path, monkeypatch):
+    (tmp_path / "obedient_child.py").write_text(CHILD)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def failure_of(source):
+        with Supervisor() as supervisor, pytest.raises(ChildFailed) as failure:
+            supervisor.spawn("test", "obedient_child:main", source)
+            for _ in range(1200):
+                supervisor.check()
+                time.sleep(0.05)
+        return str(failure.value)
+
+    return failure_of
+
+
+def test_only_an_unexplained_failure_has_a_traceback(failure_of):
+    assert failure_of("raise RunFailed('the cause')").endswith("exited with status 1:\nthe cause")
+    assert "Traceback" in failure_of("int('many')")
+
+
+def test_a_frozen_child_is_killed_and_reported(failure_of, monkeypatch):
+    monkeypatch.setattr(processes, "SILENT_SECONDS", 2)
+    assert failure_of("os.kill(os.getpid(), signal.SIGSTOP)").endswith("gave no sign of life for 2 s")
+
+
+def test_a_child_that_makes_no_progress_shows_where_it_stands(failure_of):
+    failure = failure_of("WATCHDOG.expect_progress(0); time.sleep(300)")
+    assert "It stalled here" in failure
+    assert "obedient_child.py" in failure
+
+
+def test_a_child_sits_out_sigterm_but_its_fork_heeds_it_from_the_first_moment(failure_of):
+    source = """if True:
+        os.kill(os.getpid(), signal.SIGTERM)
+        statuses = set()
+        for _ in range(10):
+            (fork := multiprocessing.get_context("fork").Process(target=time.sleep, args=(3,))).start()
+            fork.terminate()
+            fork.join()
+            statuses.add(fork.exitcode)
+        raise RunFailed(statuses)
+    """
+    assert failure_of(source).endswith("\n{-15}")
+
+
+def test_a_child_ends_with_its_parent_though_a_fork_of_the_parent_lives_on(tmp_path):
+    (tmp_path / "obedient_child.py").write_text(CHILD)
+    program = """if True:
+        import os, sys
+        from rl_base.runtime.processes import Supervisor
+        Supervisor().spawn("test", "obedient_child:main", "print('up', flush=True); time.sleep(60); print('late')")
+        if not os.fork():
+            os.close(1)
+            sys.stdin.read()
+        os._exit(0)
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, env=environment) as parent:
+        assert b"late" not in parent.stdout.read()  # ends only when the child has closed its copy
