@@ -38,7 +38,7 @@ def unpad_rows(padded: np.ndarray) -> list[list[int]]:
 
 def encode_array(array: np.ndarray, as_text: bool = False) -> list[Any]:
     """For msgpack, or `as_text` for JSON, where the bytes are in base64."""
-    data = array.tobytes()
+    data = array.ravel().view(np.uint8).data  # no copy
     return [array.dtype.str, list(array.shape), base64.b64encode(data).decode() if as_text else data]
 
 

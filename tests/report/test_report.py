@@ -10,6 +10,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from megatron_rl.cli import main
 from megatron_rl.monitors.report.episodes import sample_rollouts
+from megatron_rl.monitors.report.page import write_report
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"> @PLOTLY@ \\1"
 
@@ -88,3 +89,10 @@ def test_the_page_draws_filters_and_keeps_text_as_text(write_run, browser):
 def test_compact_transcripts_give_the_same_episodes(write_run):
     lists, compact = (sample_rollouts(write_run(it, 2, form=it), {"model": "./gone"}) for it in ("lists", "compact"))
     assert compact == lists and "".join(compact["groups"][1]["episodes"][2]["messages"][-1]["tokens"]) == "It is 4 猫."
+
+
+def test_a_copy_of_a_transcript_and_a_config_in_latin_1_do_not_stop_the_report(write_run):
+    run = write_run("run", 1)
+    (run / "rollouts/step_000001 copy.jsonl").write_text("")
+    (run / "config.yaml").write_bytes("model: ./gone  # café\n".encode("latin-1"))
+    assert "2 + 2?" in write_report(run).read_text()

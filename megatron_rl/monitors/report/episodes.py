@@ -28,7 +28,7 @@ def evenly(items: Sequence[_Item], most: int) -> list[_Item]:
 
 
 def sample_rollouts(run: Path, config: dict[str, Any]) -> dict[str, Any]:
-    training, evaluation = (sorted((run / name).glob("step_*.jsonl")) for name in ("rollouts", "eval"))
+    training, evaluation = _step_files(run / "rollouts"), _step_files(run / "eval")
     files = evenly(training, _MOST_STEPS) + evenly(evaluation, _MOST_EVALUATIONS)
     tokenizer = _find_tokenizer(run, config)
     check_rollouts(run, {_step(path) for path in evenly(training, _MOST_STEPS)})
@@ -57,6 +57,10 @@ def _sample_file(path: Path, budget: int, tokenizer: Tokenizer | None) -> tuple[
         task = {"env": group.env, "task_id": group.task_id, "task": group.task}
         groups.append(task | {"step": _step(path), "held_out": path.parent.name == "eval", "episodes": episodes})
     return groups, whole
+
+
+def _step_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("step_*.jsonl") if path.stem.removeprefix("step_").isdecimal())
 
 
 def _step(path: Path) -> int:

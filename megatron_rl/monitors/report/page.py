@@ -34,7 +34,7 @@ def write_report(run: Path, others: Sequence[Path] = ()) -> Path:
         "runs": [_describe_run(folder, name) for folder, name in zip(folders, names, strict=True)],
         "sections": SECTIONS,
         "model": config["model"],
-        "config": (run / "config.yaml").read_text(encoding="utf-8"),
+        "config": (run / "config.yaml").read_text(encoding="utf-8", errors="replace"),
         "rollouts": sample_rollouts(run, config),
     }
     own = resources.files("megatron_rl.monitors.report")
