@@ -19,7 +19,8 @@ import psutil
 from aiohttp import web
 
 from rollout.collector import Collector
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
+from rollout.environment_config import AgentConfig
 
 _GROUP_SIZE = 8
 _AGENT = """
@@ -81,7 +82,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "agent.py").write_text(_AGENT)
         Path(folder, "rows.jsonl").write_text(json.dumps({"calls": args.parallel_calls}))
-        environment = EnvironmentConfig(type="agent", agent=f"{folder}/agent.py:run", train=f"{folder}/rows.jsonl")
+        environment = AgentConfig(agent=f"{folder}/agent.py:run", train=f"{folder}/rows.jsonl")
         rollout = RolloutConfig(prompts_per_step=args.prompts_per_step, group_size=_GROUP_SIZE)
         collector = Collector([environment], rollout, EvalConfig(), seed=0)
         asyncio.run(_measure(collector, url, args.episodes // _GROUP_SIZE, args.prompts_per_step))

@@ -9,11 +9,13 @@ from typing import Self
 
 from rl_base.runtime.errors import InputError
 from rollout.concurrency import all_or_cancel
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
 from rollout.endpoint import ContextExceeded, Sampling, open_endpoint
+from rollout.environment_config import AgentConfig
 from rollout.episodes.runner import Assignment, Services
 from rollout.grading.pool import WorkerPool
 from rollout.open_files import default_max_episodes
+from rollout.registry import EnvironmentConfig
 from rollout.schedule import TrainerState, derive_seed, interleave
 from rollout.shortening import both_ends
 from rollout.task_set import TaskSet
@@ -57,7 +59,7 @@ class Collector:
             endpoint = await stack.enter_async_context(open_endpoint(url, api_key, model, exact_tokens))
             workers = await stack.enter_async_context(WorkerPool(self._rollout.grader_workers))
             gateway = None
-            if any(tasks.config.agent for tasks in self._task_sets):
+            if any(isinstance(tasks.config, AgentConfig) for tasks in self._task_sets):
                 from rollout.episodes.gateway import Gateway  # only agents need it
 
                 gateway = await stack.enter_async_context(Gateway(model))

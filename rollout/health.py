@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from rollout.config import EnvironmentConfig, RolloutConfig
+from rollout.config import RolloutConfig
+from rollout.environment_config import BaseEnvironmentConfig
 from rollout.errors import TooManyUnscored as TooManyUnscored
 from rollout.trajectory import Group, Trajectory
 from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut
@@ -62,7 +63,7 @@ class Health:
         self.warn_once(kind, f"a sample is left unscored (later ones are only counted), because {reason}")
 
     def reward_for(
-        self, failure: UserCodeFailed, counter: str, culprit: str, environment: EnvironmentConfig
+        self, failure: UserCodeFailed, counter: str, culprit: str, environment: BaseEnvironmentConfig
     ) -> float | None:
         """Counts a failure of the user's code, and gives the reward that the config sets for its kind, if any."""
         if isinstance(failure, Unscorable):

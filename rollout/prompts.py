@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl_base.runtime.errors import InputError
-from rollout.config import EnvironmentConfig
 from rollout.data.columns import cell, fold, parse_cell
+from rollout.environment_config import DEFAULT_TOOLS_FIELD, SingleTurnConfig
 from rollout.trajectory import Message, Row
 
 # Only {name} is a column, so the braces of LaTeX and JSON need no escaping. {{name}} stands for the text {name}.
@@ -23,10 +23,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Prompter:
-    def __init__(self, config: EnvironmentConfig) -> None:
+    def __init__(self, config: SingleTurnConfig) -> None:
         self._template, self._field, self._chat = config.prompt_template, config.prompt_field, config.chat
         self._tools_field = config.tools_field if config.chat else None
-        self._tools_named = self._tools_field not in (None, EnvironmentConfig.model_fields["tools_field"].default)
+        self._tools_named = self._tools_field not in (None, DEFAULT_TOOLS_FIELD)
         named_tools = (self._tools_field,) if self._tools_field and self._tools_named else ()
         self.columns: tuple[str, ...] = (self._field, *named_tools)
         if self._template is None:

@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from rl_base.runtime.errors import InputError
-from rl_base.runtime.plugins import load_object, source_file
-from rollout.builtin import arithmetic, countdown
-from rollout.builtin.calculator import Calculator
+from rl_base.runtime.plugins import source_file
 from rollout.builtin.generated import LazyRows
-from rollout.config import EnvironmentConfig, RolloutConfig
+from rollout.config import RolloutConfig
 from rollout.data.load import fingerprint, load_table
 from rollout.environment import Split
+from rollout.environment_config import AgentConfig, GeneratedConfig, SteppedConfig
 from rollout.episodes.agent import AgentRunner
 from rollout.episodes.runner import EpisodeRunner
 from rollout.episodes.single_turn import SingleTurnRunner
 from rollout.episodes.stepped import SteppedRunner
 from rollout.health import Health
+from rollout.registry import EnvironmentConfig
 from rollout.schedule import derive_seed, permute
 from rollout.trajectory import Row
 
-_GENERATORS = {"arithmetic": arithmetic.rows, "countdown": countdown.rows}
 _GENERATED_EVAL_TASKS = 64
 
 
@@ -31,9 +30,7 @@ class TaskSet:
         self.config = config
         self.health = Health(config.name, rollout)
         self.runner = _runner(config, rollout, self.health)
-        references = [config.type, config.agent or "", *(reward.function for reward in config.graders)]
-        files = [source_file(reference) for reference in references if ":" in reference]
-        self.fingerprints = {str(file): fingerprint(file) for file in files if file}
+        self.fingerprints = {str(file): fingerprint(file) for file in map(source_file, config.references) if file}
         self._train, self._eval = self._rows("train"), self._rows("eval")
         # Rows of `_train` by number. Which are held out does not depend on the run's seed, so runs compare.
         self._trained: Sequence[int] = range(len(self._train))
@@ -118,8 +115,8 @@ class TaskSet:
                     strict = replace(runner.columns, required=runner.columns.required + absent)
                     load_table(source, split, strict, encoding=config.encoding)
             return table.rows
-        if config.type in _GENERATORS:
-            rows = _GENERATORS[config.type](config, split)
+        if isinstance(config, GeneratedConfig):
+            rows = config.rows(split)
             try:
                 sparse = runner.sparse_columns if isinstance(runner, SingleTurnRunner) else ()
                 replace(runner.columns, required=runner.columns.required + sparse).rename(list(rows[0]))
@@ -142,10 +139,8 @@ def _split(size: int, count: int, identity: Callable[[int], object]) -> tuple[li
 
 
 def _runner(config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> EpisodeRunner:
-    if config.type == "agent":
+    if isinstance(config, AgentConfig):
         return AgentRunner(config, health)
-    if config.type == "calculator":
-        return SteppedRunner(config, health, Calculator, {"max_number": config.max_number, "operands": config.operands})
-    if ":" in config.type:
-        return SteppedRunner(config, health, load_object(config.type), config.options)
+    if isinstance(config, SteppedConfig):
+        return SteppedRunner(config, health)
     return SingleTurnRunner(config, rollout, health)

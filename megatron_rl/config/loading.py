@@ -52,7 +52,7 @@ def read_config(
     else:
         # A section whose keys are all commented out reads as null.
         settings = {
-            key: {} if value is None and section_type(Config, key) else value for key, value in settings.items()
+            key: {} if value is None and section_types(Config, key) else value for key, value in settings.items()
         }
         sources = {location: f"{path}, line {line}" for location, line in lines.items()}
     settings.setdefault("output_dir", f"runs/{path.stem if path else 'run'}")
@@ -155,17 +155,21 @@ def _suggest_key(location: Location) -> str:
     return f"the keys here are {', '.join(siblings)}"
 
 
-def _all_keys(model: type[BaseModel], prefix: Location = ()) -> Iterator[Location]:
-    for name in model.model_fields:
+def _all_keys(*models: type[BaseModel], prefix: Location = ()) -> Iterator[Location]:
+    for name, owner in {name: model for model in models for name in model.model_fields}.items():
         yield (*prefix, name)
-        if section := section_type(model, name):
-            yield from _all_keys(section, (*prefix, name))
+        yield from _all_keys(*section_types(owner, name), prefix=(*prefix, name))
 
 
-def section_type(model: type[BaseModel], name: str) -> type[BaseModel] | None:
-    annotation = model.model_fields[name].annotation if name in model.model_fields else None
-    kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+def section_types(model: type[BaseModel], name: str) -> list[type[BaseModel]]:
+    """The classes of a key that has keys of its own: several for a union, and none for a plain value."""
+
+    def within(kind: Any) -> list[type[BaseModel]]:
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return [kind]
+        return [found for part in get_args(kind) for found in within(part)]
+
+    return within(model.model_fields[name].annotation) if name in model.model_fields else []
 
 
 def _dotted(location: Location) -> str:

@@ -11,7 +11,8 @@ from rl_base.devices.names import Device, Precision
 from rl_base.models.architecture import KNOWN_OPTIONS
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import ObjectReference, excuse_missing, resolve_path
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
+from rollout.registry import EnvironmentConfig
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},

@@ -1,10 +1,12 @@
 """A multi-turn task: sums too large to do unaided, and a calculator to call."""
 
 import random
+from typing import Any
 
 from rollout.builtin.expression import evaluate
-from rollout.builtin.generated import LazyRows, drawn_rows
+from rollout.builtin.generated import LazyRows, MaxNumber, Operands, drawn_rows
 from rollout.environment import Environment, Split, Step
+from rollout.environment_config import BuiltInClassConfig
 from rollout.grading.answers import last_number
 from rollout.trajectory import Message, Row
 
@@ -35,3 +37,12 @@ class Calculator(Environment):
         first, second, *rest = (generator.randint(2, self._max_number) for _ in range(self._operands))
         expression = f"{first} * {second}" + "".join(f" {generator.choice('+-*')} {number}" for number in rest)
         return {"expression": expression, "answer": calculate(expression)}
+
+
+class CalculatorConfig(BuiltInClassConfig):
+    type: str = "calculator"
+    max_number: MaxNumber = 999
+    operands: Operands = 3
+
+    def environment(self) -> tuple[Any, dict[str, Any]]:
+        return Calculator, {"max_number": self.max_number, "operands": self.operands}

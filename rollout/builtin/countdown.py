@@ -4,18 +4,26 @@ import random
 from fractions import Fraction
 
 from rollout.builtin.expression import evaluate, numbers_in
-from rollout.builtin.generated import LazyRows, drawn_rows
-from rollout.config import EnvironmentConfig
+from rollout.builtin.generated import LazyRows, MaxNumber, Operands, drawn_rows
 from rollout.environment import Split
+from rollout.environment_config import GeneratedConfig, Reward
 from rollout.trajectory import Row
 
 _MAX_TARGET = 1000
 
 
-def rows(config: EnvironmentConfig, split: Split) -> LazyRows:
-    def draw(generator: random.Random) -> Row:
+class CountdownConfig(GeneratedConfig):
+    type: str = "countdown"
+    reward: Reward = "countdown"
+    max_number: MaxNumber = 50
+    operands: Operands = 3
+
+    def rows(self, split: Split) -> LazyRows:
+        return drawn_rows(self._draw, lambda row: (sorted(row["numbers"]), row["target"]), split)
+
+    def _draw(self, generator: random.Random) -> Row:
         while True:  # the target is the value of a random expression, so there is always a solution
-            numbers = [generator.randint(1, config.max_number) for _ in range(config.operands)]
+            numbers = [generator.randint(1, self.max_number) for _ in range(self.operands)]
             parts = [str(number) for number in numbers]
             while len(parts) > 1:
                 generator.shuffle(parts)
@@ -24,15 +32,13 @@ def rows(config: EnvironmentConfig, split: Split) -> LazyRows:
                 target = evaluate(parts[0])
             except ValueError:
                 continue
-            if target.denominator == 1 and 0 < target <= max(_MAX_TARGET, config.max_number):
+            if target.denominator == 1 and 0 < target <= max(_MAX_TARGET, self.max_number):
                 break
         question = (
             f"Use each of the numbers {', '.join(map(str, numbers))} exactly once, with + - * / and brackets, to make "
             f"{target}. End with the expression between <answer> and </answer>."
         )
         return {"question": question, "numbers": numbers, "target": int(target), "solution": parts[0][1:-1]}
-
-    return drawn_rows(draw, lambda row: (sorted(row["numbers"]), row["target"]), split)
 
 
 def reward(completion: str, row: Row) -> float:

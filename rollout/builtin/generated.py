@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rl_base.runtime.errors import InputError
 from rollout.environment import Split
@@ -12,6 +14,9 @@ from rollout.trajectory import Row
 _DRAWN_ROWS = 1_000_000
 _ONE_HELD_OUT_IN = 8
 _MAX_DRAWS = 10_000
+
+MaxNumber = Annotated[int, Field(ge=5, le=10**9, description="Largest number in a generated task.")]
+Operands = Annotated[int, Field(ge=2, le=8, description="Numbers in a generated task.")]
 
 
 class LazyRows(Sequence[Row]):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import load_object
-from rollout.config import EnvironmentConfig
+from rollout.environment_config import AgentConfig
 from rollout.episodes.multi_turn import MultiTurnRunner
 from rollout.episodes.recorder import Recorder
 from rollout.episodes.runner import Services
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class AgentRunner(MultiTurnRunner):
     culprit = "the agent"
 
-    def __init__(self, config: EnvironmentConfig, health: Health) -> None:
+    def __init__(self, config: AgentConfig, health: Health) -> None:
         super().__init__(config, health)
         assert config.agent is not None
         self._agent = load_object(config.agent)

@@ -4,9 +4,9 @@ import asyncio
 from abc import ABC, abstractmethod
 
 from rollout.concurrency import all_or_cancel
-from rollout.config import EnvironmentConfig
 from rollout.data.columns import Columns
 from rollout.endpoint import RequestRefused
+from rollout.environment_config import MultiTurnConfig
 from rollout.episodes.recorder import Recorder
 from rollout.episodes.runner import Assignment, Services
 from rollout.health import Health
@@ -17,7 +17,7 @@ from rollout.user_code import Unscorable, UserCodeFailed, UserCodeTimedOut, in_b
 class MultiTurnRunner(ABC):
     culprit: str  # what messages call the user's code
 
-    def __init__(self, config: EnvironmentConfig, health: Health) -> None:
+    def __init__(self, config: MultiTurnConfig, health: Health) -> None:
         self.config, self.health = config, health
         self.columns = Columns(config.columns)
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.config import EnvironmentConfig
 from rollout.endpoint import Completion, ContextExceeded, Endpoint, Sampling
+from rollout.environment_config import MultiTurnConfig
 from rollout.episodes.messages import storable
 from rollout.episodes.runner import request_fields
 from rollout.reply import Reply
@@ -26,7 +26,7 @@ class _Exchange:
 
 
 class Recorder:
-    def __init__(self, endpoint: Endpoint, config: EnvironmentConfig, sampling: Sampling) -> None:
+    def __init__(self, endpoint: Endpoint, config: MultiTurnConfig, sampling: Sampling) -> None:
         self._endpoint, self._config, self._sampling = endpoint, config, sampling
         self._exchanges: list[_Exchange] = []
         # Each request repeats the history, so only those of the exchanges that may be the last are kept.

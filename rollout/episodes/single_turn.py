@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from rollout.concurrency import all_or_cancel
-from rollout.config import EnvironmentConfig, RolloutConfig
+from rollout.config import RolloutConfig
 from rollout.data.columns import Columns, cell
 from rollout.endpoint import ContextExceeded, Endpoint, RequestRefused
+from rollout.environment_config import DEFAULT_ANSWER_FIELD, SingleTurnConfig
 from rollout.episodes.runner import Assignment, Services, request_fields
 from rollout.grading.calls import Score, Scored
 from rollout.grading.forms import Task
@@ -23,7 +24,7 @@ _NO_REWARD = "returned None or NaN"
 
 
 class SingleTurnRunner:
-    def __init__(self, config: EnvironmentConfig, rollout: RolloutConfig, health: Health) -> None:
+    def __init__(self, config: SingleTurnConfig, rollout: RolloutConfig, health: Health) -> None:
         self._config, self._health = config, health
         self._prompter = Prompter(config)
         self._graders = [Grader(reward, config, rollout.grader_seconds) for reward in config.graders]
@@ -31,7 +32,7 @@ class SingleTurnRunner:
         self._variation = Variation(weighted if len(weighted) > 1 else [], rollout.prompts_per_step)
         required = [*self._prompter.columns, *config.columns]
         required += [name for it in self._graders if not it.form.may_abstain for name in it.columns]
-        if config.answer_field != EnvironmentConfig.model_fields["answer_field"].default:
+        if config.answer_field != DEFAULT_ANSWER_FIELD:
             required.append(config.answer_field)
         # TRL's rewards get None for a column that a row lacks, so one row with it is enough.
         self.sparse_columns = tuple(name for it in self._graders if it.form.may_abstain for name in it.columns)

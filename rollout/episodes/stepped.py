@@ -5,13 +5,12 @@ import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from pydantic import ValidationError
 
 from rl_base.runtime.errors import InputError
-from rollout.config import EnvironmentConfig
 from rollout.environment import Environment, Split, Step
+from rollout.environment_config import SteppedConfig
 from rollout.episodes.messages import MessageShape, first_fault, storable
 from rollout.episodes.multi_turn import MultiTurnRunner
 from rollout.episodes.recorder import LimitReached, Recorder
@@ -28,9 +27,11 @@ _CLOSE_SECONDS = 30.0
 
 class SteppedRunner(MultiTurnRunner):
     culprit = "the environment"
+    config: SteppedConfig
 
-    def __init__(self, config: EnvironmentConfig, health: Health, kind: Any, options: dict[str, Any]) -> None:
+    def __init__(self, config: SteppedConfig, health: Health) -> None:
         super().__init__(config, health)
+        kind, options = config.environment()
         if not (isinstance(kind, type) and issubclass(kind, Environment)):
             raise InputError(f"{config.type} must be a subclass of rollout.Environment")
         if plain := [it for it in ("reset", "step", "close") if not inspect.iscoroutinefunction(getattr(kind, it))]:

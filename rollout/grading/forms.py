@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rl_base.runtime.errors import InputError
-from rollout.config import EnvironmentConfig, RewardConfig
+from rollout.config import RewardConfig
 from rollout.data.columns import cell, has_cell
+from rollout.environment_config import DEFAULT_ANSWER_FIELD
 from rollout.grading.calls import Call, RewardLog
 from rollout.grading.sample import Sample
 from rollout.schedule import TrainerState
@@ -18,7 +19,6 @@ from rollout.trajectory import Message, Row
 _TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_ANSWER = "reward_model.ground_truth"
-_DEFAULT_ANSWER = EnvironmentConfig.model_fields["answer_field"].default
 
 
 @dataclass(frozen=True)
@@ -183,9 +183,9 @@ class VerlForm(Form):
         ]
 
     def _ground_truth(self, row: Row) -> Any:
-        if self._answer_field != _DEFAULT_ANSWER:
+        if self._answer_field != DEFAULT_ANSWER_FIELD:
             return cell(row, self._answer_field)
-        if found := [name for name in (_VERL_ANSWER, "ground_truth", _DEFAULT_ANSWER) if has_cell(row, name)]:
+        if found := [name for name in (_VERL_ANSWER, "ground_truth", DEFAULT_ANSWER_FIELD) if has_cell(row, name)]:
             return cell(row, found[0])
         raise InputError(f"there is no {_VERL_ANSWER} for the reward {self._config.label}: set `answer_field`")
 

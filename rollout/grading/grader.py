@@ -11,8 +11,9 @@ from typing import Any
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import load_object, require_extra
 from rollout.concurrency import all_or_cancel
-from rollout.config import EnvironmentConfig, RewardConfig
+from rollout.config import RewardConfig
 from rollout.data.columns import cell
+from rollout.environment_config import SingleTurnConfig
 from rollout.grading import answers
 from rollout.grading.calls import Call, Score
 from rollout.grading.forms import FORMS, AnswerForm, Parameters, Task, recognise
@@ -48,7 +49,7 @@ _FORMS_IN_WORDS = "reward(completion, row), TRL's reward(completions, **kwargs) 
 
 
 class Grader:
-    def __init__(self, config: RewardConfig, environment: EnvironmentConfig, seconds: float) -> None:
+    def __init__(self, config: RewardConfig, environment: SingleTurnConfig, seconds: float) -> None:
         self.name, self.weight = config.label, config.weight
         self._config, self._environment, self._seconds = config, environment, seconds
         if config.function == "math":

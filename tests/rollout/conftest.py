@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollout.collector import Collector
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
+from rollout.registry import parse_environment
 from tests.rollout.mock_server import MockServer
 
 AGENT_PRELUDE = """
@@ -49,7 +50,7 @@ def build(tmp_path, write):
     write("rows.jsonl", [{"question": "2 + 2?", "answer": "4"}])
 
     def build(*environments, seed=0, evaluation=None, steps=1, **rollout):
-        configs = [EnvironmentConfig.model_validate(it, context={"base": tmp_path}) for it in environments]
+        configs = [parse_environment(it, tmp_path) for it in environments]
         settings = RolloutConfig(**{"group_size": 2} | rollout), EvalConfig(**evaluation or {})
         return Collector(configs, *settings, seed, steps)
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from rollout.builtin import arithmetic, countdown
 from rollout.builtin.expression import MAX_LENGTH, evaluate
-from rollout.config import EnvironmentConfig
 
 EXPRESSIONS = st.recursive(
     st.integers(0, 99).map(str),
@@ -59,8 +58,8 @@ def test_countdown_reward(reply, expected):
 
 
 def test_countdown_tasks_are_solvable_and_held_out():
-    config = EnvironmentConfig(type="countdown", operands=4, max_number=6)
-    train, held_out = countdown.rows(config, "train")[:200], countdown.rows(config, "eval")[:50]
+    config = countdown.CountdownConfig(operands=4, max_number=6)
+    train, held_out = config.rows("train")[:200], config.rows("eval")[:50]
     for row in train + held_out:
         assert by_python(row["solution"]) == row["target"]
         assert countdown.reward(f"<answer>{row['solution']}</answer>", row) == 1
@@ -69,8 +68,8 @@ def test_countdown_tasks_are_solvable_and_held_out():
 
 
 def test_sums_are_right_and_held_out():
-    config = EnvironmentConfig(type="arithmetic")
-    train, held_out = arithmetic.rows(config, "train")[:3000], arithmetic.rows(config, "eval")[:200]
+    config = arithmetic.ArithmeticConfig()
+    train, held_out = config.rows("train")[:3000], config.rows("eval")[:200]
     for row in train + held_out:
         assert by_python(row["question"][8:-1].replace("x", "*")) == int(row["answer"])
     assert not {row["question"] for row in train} & {row["question"] for row in held_out}

@@ -2,7 +2,8 @@ import pytest
 from pydantic import ValidationError
 
 from rl_base.runtime.errors import InputError
-from rollout.config import EnvironmentConfig, EvalConfig, RewardConfig, RolloutConfig
+from rollout.config import EvalConfig, RewardConfig, RolloutConfig
+from rollout.registry import ENVIRONMENT_TYPES, parse_environment
 
 ROWS = {"train": "rows.jsonl"}
 
@@ -11,7 +12,7 @@ ROWS = {"train": "rows.jsonl"}
 def validate(tmp_path, write):
     write("rows.jsonl", "")
     write("sub/code.py", "")
-    return lambda data: EnvironmentConfig.model_validate(data, context={"base": tmp_path})
+    return lambda data: parse_environment(data, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def validate(tmp_path, write):
 )
 def test_a_dumped_config_validates_again_from_anywhere(validate, data):
     config = validate(data)
-    assert EnvironmentConfig.model_validate(config.model_dump(mode="json")) == config
+    assert parse_environment(config.model_dump(mode="json")) == config
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,11 @@ def test_a_dumped_config_validates_again_from_anywhere(validate, data):
         ({"train": "missing.jsonl"}, ("train",), "there is no file"),
         ({"train": "openai/gsm8k"}, ("train",), "write hf:openai/gsm8k"),
         ({"type": "arithmatic"}, ("type",), "did you mean 'arithmetic'"),
+        ({"type": "arithmatic", "max_factor": 5}, ("type",), "did you mean 'arithmetic'"),
+        ({"type": "gone.py:Game"}, ("type",), "there is no file"),
         (ROWS | {"type": "arithmetic"}, ("train",), "does not apply"),
+        ({"type": "countdown", "max_factor": 5}, ("max_factor",), "does not apply to an environment of type countdown"),
+        ({"type": "arithmetic", "operators": ["+", "/"]}, ("operators", 1), "Input should be"),
         (ROWS | {"agent": "sub/code.py:run"}, ("agent",), "type: agent"),
         (ROWS | {"type": "agent", "agent": "sub/code.py:run", "reward": "last_number"}, ("reward",), "does not apply"),
         (ROWS | {"reward": "lastnumber"}, ("reward",), "did you mean 'last_number'"),
@@ -75,6 +80,6 @@ def test_top_p_needs_top_k():
         RolloutConfig(top_p=0.9)
 
 
-@pytest.mark.parametrize("section", [EnvironmentConfig, EvalConfig, RewardConfig, RolloutConfig])
+@pytest.mark.parametrize("section", [*ENVIRONMENT_TYPES.values(), EvalConfig, RewardConfig, RolloutConfig])
 def test_every_key_is_described(section):
-    assert all(field.description for field in section.model_fields.values())
+    assert all(field.description for name, field in section.model_fields.items() if name != "type")

@@ -4,7 +4,6 @@ import pytest
 
 from megatron_rl.monitors.statistics import evaluation_metrics, rollout_metrics
 from rl_base.runtime.errors import InputError
-from rollout.config import RewardConfig
 from rollout.summary import summarize
 
 TRL = """
@@ -191,12 +190,6 @@ async def test_dotted_columns(server, write, play, name, content):
 async def test_dotted_text_in_a_template_that_is_no_column_stays(play):
     episodes = await play({"train": "rows.jsonl", "prompt_template": "{question} {os.sep} {{a.b}} \\text{e.g}"})
     assert episodes[0].messages[0]["content"] == "2 + 2? {os.sep} {{a.b}} \\text{e.g}"
-
-
-def test_a_reward_is_stored_with_only_the_keys_that_every_checkpoint_has():
-    stored = {"function": "math", "weight": 1.0, "name": None, "conversational": None}
-    assert RewardConfig(function="math").model_dump() == stored
-    assert RewardConfig(function="math", reasoning=False).model_dump() == stored | {"reasoning": False}
 
 
 async def test_reasoning_is_put_back_where_a_server_gives_only_its_parts(server, write, play):

@@ -12,7 +12,8 @@ from megatron_rl.launch.rollout_worker import _collect
 from megatron_rl.monitors.statistics import rollout_metrics
 from rl_base.runtime.errors import InputError
 from rollout.collector import Collector
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
+from rollout.environment_config import DatasetConfig
 from rollout.errors import TooManyUnscored
 from rollout.trajectory import Group, Trajectory, Turn
 from tests.rollout.mock_server import failure
@@ -48,7 +49,7 @@ def test_a_holdout_of_every_different_task_is_reported(write, build, caplog):
 
 
 async def test_a_run_that_began_with_a_split_by_row_keeps_it_on_every_resume(server, write, caplog):
-    environment = EnvironmentConfig(train=str(write("repeated.jsonl", REPEATED)), holdout=8)
+    environment = DatasetConfig(train=str(write("repeated.jsonl", REPEATED)), holdout=8)
 
     async def resume(fingerprints):
         collector = Collector([environment], RolloutConfig(group_size=1), EvalConfig(), 0, resumed=fingerprints)

@@ -15,9 +15,10 @@ from inference_server import Generation
 from inference_server.transport.protocol import output_for
 from megatron_rl.launch.rollout_worker import CODEC, Batch
 from rollout.collector import Collector
-from rollout.config import EnvironmentConfig, EvalConfig, RolloutConfig
+from rollout.config import EvalConfig, RolloutConfig
 from rollout.endpoint import Endpoint
 from rollout.episodes.recorder import Recorder
+from rollout.registry import parse_environment
 from tests.support.serving import MODEL
 
 AGENT = """
@@ -64,7 +65,7 @@ def play(scripted, tokenizer, tmp_path, monkeypatch):
         (tmp_path / "agent.py").write_text(AGENT)
         (tmp_path / "rows.jsonl").write_text(json.dumps({"turns": turns}))
         keys = {"type": "agent", "agent": "agent.py:run", "train": "rows.jsonl"}
-        environment = EnvironmentConfig.model_validate(keys, context={"base": tmp_path})
+        environment = parse_environment(keys, tmp_path)
         collector = Collector([environment], RolloutConfig(group_size=2), EvalConfig(), 0, 1)
         scripted.engine.reply = answer
         requests.clear()

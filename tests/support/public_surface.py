@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 
 from inference_server.http.requests import ChatRequest, CompletionRequest
 from megatron_rl import Config, cli
-from megatron_rl.config.loading import section_type
+from megatron_rl.config.loading import section_types
 from megatron_rl.config.upstream.flags import FLAGS
 from rollout.config import BUILT_IN_REWARDS
 from tests.support.serving import HELLO, MODEL, TOOLS, call, real_template, serve
@@ -76,16 +76,16 @@ def config_keys():
         yield from _defaults(f"{kind}: ", resolved({"type": kind, **given})["environments"][0], given)
     weighted = resolved({"type": "arithmetic", "rewards": ["last_number"]})["environments"][0]["rewards"][0]
     yield from _defaults("rewards.", weighted)
-    for preset in get_args(section_type(Config, "grpo").model_fields["algorithm"].annotation):
+    for preset in get_args(section_types(Config, "grpo")[0].model_fields["algorithm"].annotation):
         yield from _defaults(f"{preset}: grpo.", resolved({"type": "arithmetic"}, grpo={"algorithm": preset})["grpo"])
 
 
 def _choices(section, prefix=""):
     for name, field in section.model_fields.items():
         yield prefix + name
-        if inner := section_type(section, name):
+        for inner in section_types(section, name):
             yield from _choices(inner, f"{prefix}{name}.")
-        elif get_origin(field.annotation) is Literal:
+        if get_origin(field.annotation) is Literal:
             yield from (f"{prefix}{name}: {choice}" for choice in get_args(field.annotation))
 
 

@@ -1,0 +1,75 @@
+"""The types of environment that a config can name. `EnvironmentConfig` is their union, told apart by `type`."""
+
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import Discriminator, Tag, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic_core import ErrorDetails
+
+from rl_base.runtime.errors import InputError
+from rollout.builtin.arithmetic import ArithmeticConfig
+from rollout.builtin.calculator import CalculatorConfig
+from rollout.builtin.countdown import CountdownConfig
+from rollout.builtin.math_datasets import Gsm8kConfig, MathConfig
+from rollout.config import unknown_name
+from rollout.environment_config import AgentConfig, BaseEnvironmentConfig, DatasetConfig, UserClassConfig
+
+_USER_CLASS = "file.py:Class"
+_Types = (
+    Annotated[DatasetConfig, Tag("dataset")]
+    | Annotated[Gsm8kConfig, Tag("gsm8k")]
+    | Annotated[MathConfig, Tag("math")]
+    | Annotated[ArithmeticConfig, Tag("arithmetic")]
+    | Annotated[CountdownConfig, Tag("countdown")]
+    | Annotated[CalculatorConfig, Tag("calculator")]
+    | Annotated[AgentConfig, Tag("agent")]
+    | Annotated[UserClassConfig, Tag(_USER_CLASS)]
+)
+ENVIRONMENT_TYPES: dict[str, type[BaseEnvironmentConfig]] = {
+    tag.tag: config for config, tag in map(get_args, get_args(_Types))
+}
+_BUILT_IN = [name for name in ENVIRONMENT_TYPES if name != _USER_CLASS]
+
+
+def _type_named(entry: Any) -> Any:
+    return entry.get("type", "dataset") if isinstance(entry, dict) else getattr(entry, "type", "dataset")
+
+
+def _tag(entry: Any) -> str:
+    return kind if (kind := _type_named(entry)) in _BUILT_IN else _USER_CLASS
+
+
+def _validate_in_users_terms(entry: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Pydantic puts the tag into the location of each error, and calls a key of another type unknown."""
+    try:
+        return validate(entry)
+    except ValidationError as invalid:
+        problems = invalid.errors()
+    kind, reworded = _type_named(entry), list[Any]()
+    for problem in problems:
+        problem["loc"] = location = problem["loc"][1:]
+        if location == ("type",):  # there is no telling which keys apply
+            unknown = isinstance(kind, str | int | float) and ":" not in str(kind)
+            reworded = [_because(problem, unknown_name(str(kind), _BUILT_IN)) if unknown else problem]
+            break
+        if problem["type"] == "extra_forbidden" and len(location) == 1 and _is_key_of_any_type(location[0]):
+            hint = ": did you forget `type: agent`?" if location == ("agent",) else ""
+            problem = _because(problem, InputError(f"does not apply to an environment of type {Path(kind).name}{hint}"))
+        reworded.append(problem)
+    raise ValidationError.from_exception_data("EnvironmentConfig", reworded)
+
+
+def _is_key_of_any_type(key: str | int) -> bool:
+    return any(key in config.model_fields for config in ENVIRONMENT_TYPES.values())
+
+
+def _because(problem: ErrorDetails, error: InputError) -> ErrorDetails:
+    return {**problem, "type": "value_error", "ctx": {"error": error}}
+
+
+EnvironmentConfig = Annotated[_Types, Discriminator(_tag), WrapValidator(_validate_in_users_terms)]
+
+
+def parse_environment(entry: dict[str, Any], base: Path = Path()) -> EnvironmentConfig:
+    """Validates one entry of `environments`, whose relative paths start at `base`."""
+    return TypeAdapter(EnvironmentConfig).validate_python(entry, context={"base": base})
