@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 
 from rollout.config import RolloutConfig
 from rollout.environment_config import BaseEnvironmentConfig
@@ -41,7 +42,8 @@ def _commonest(causes: dict[str, list[str]]) -> str:
 class Health:
     def __init__(self, name: str, config: RolloutConfig) -> None:
         self._name, self._config = name, config
-        self.counts: Counter[str] = Counter(unscored=0, grader_errors=0, prompts_too_long=0)
+        self._shared_counts: Counter[str] = Counter(unscored=0, grader_errors=0, prompts_too_long=0)
+        self._counts = ContextVar("counts", default=self._shared_counts)
         self._said: set[str] = set()
         # Of the samples in the current window:
         self._causes: dict[str, list[str]] = {}  # why they are unscored, by kind
@@ -49,6 +51,23 @@ class Health:
         self._window = max(config.prompts_per_step * config.group_size, _MIN_SAMPLES_TO_JUDGE)
         self._samples = self._failures = self._too_long_in_a_row = self._flat_groups = 0
         self._rewards_varied = False
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self._counts.get()
+
+    def count_apart(self) -> None:
+        """From here on the calling task, with those that it starts, keeps counts that no other task can take."""
+        self._counts.set(Counter())
+
+    def take_counts(self) -> Counter[str]:
+        """The calling task's own counts and the shared ones, which start from 0 again."""
+        taken: Counter[str] = Counter()
+        for counts in (self._shared_counts, self.counts):
+            taken.update(counts)
+            counts.subtract(counts.copy())
+        self._shared_counts.update(dict.fromkeys(taken, 0))  # once seen, a counter is in every step's metrics
+        return taken
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:

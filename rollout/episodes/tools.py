@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
@@ -12,11 +11,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from rollout.threads import in_thread
 from rollout.trajectory import Message
 from rollout.user_code import Unscorable, describe
-
-# The server returns a call that it cannot parse as text.
-_UNPARSED_CALL = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{\s*"name"\s*:')
-_MALFORMED = "Error: the tool call is malformed. It must be valid JSON, with the tool's name and its arguments."
-_MALFORMED_TAGS = "Error: the tool call is malformed. It must close each <parameter>, then <function> and <tool_call>."
 
 
 class Toolbox:
@@ -30,15 +24,11 @@ class Toolbox:
         self.schemas = [schema for _, schema in self._specs.values()]
 
     async def answer(self, reply: Message) -> list[Message]:
-        """The messages that answer the reply's tool calls; none if it made no attempt at one."""
-        if calls := reply.get("tool_calls"):
-            return [
-                {"role": "tool", "tool_call_id": call["id"], "content": await self._run(call["function"])}
-                for call in calls
-            ]
-        if self._functions and _UNPARSED_CALL.search(reply["content"]):
-            return [{"role": "user", "content": _MALFORMED_TAGS if "<function=" in reply["content"] else _MALFORMED}]
-        return []
+        """The messages that answer the reply's tool calls, if it has any."""
+        return [
+            {"role": "tool", "tool_call_id": call["id"], "content": await self._run(call["function"])}
+            for call in reply.get("tool_calls") or ()
+        ]
 
     async def _run(self, call: dict[str, str]) -> str:
         if (function := self._functions.get(call["name"])) is None:
