@@ -40,7 +40,7 @@ class Call:
     reference: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    batch: int | None = None  # how many rewards a function of a whole group owes
+    batch: int | None = None  # how many rewards a function of a whole group must return
     log: RewardLog = field(default_factory=RewardLog)  # copied as one with `kwargs`, which hold its methods
 
     def scores(self, result: Any) -> list[Score]:

@@ -1,8 +1,11 @@
-"""Every workaround for Megatron-core, with its reason. Checked on 0.16.1 and 0.21."""
+"""Every patch of Megatron-core, with its reason, and a check of their targets. For versions 0.16.1 to 0.21."""
 
 import contextlib
 import importlib
+import importlib.metadata
+import inspect
 import logging
+import pkgutil
 import sys
 import types
 import warnings
@@ -22,6 +25,21 @@ _USED_MODULES = (
     "pipeline_parallel.schedules",
     "transformer.moe.token_dispatcher",
 )
+# What is replaced here, or overridden by a subclass in this package. Under a new name, ours would never be called.
+TARGETS = (
+    "dist_checkpointing.strategies.torch:MCoreSavePlanner.resolve_data",
+    "dist_checkpointing.strategies.torch:TorchDistSaveShardedStrategy.save",
+    "dist_checkpointing.strategies.torch:_replace_state_dict_keys_with_sharded_keys",
+    "parallel_state:create_group",
+    "tensor_parallel.layers:_grad_accum_fusion_available",
+    "tensor_parallel.layers:torch",
+    "tensor_parallel.random:_get_cuda_rng_state",
+    "tensor_parallel.random:_set_cuda_rng_state",
+    "transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher.combine_postprocess",
+    "transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher.dispatch_preprocess",
+    "transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
+)
+_APEX_CALL = "fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32"
 # NGC's images have these. Megatron would then take other branches than the ones that are tested.
 _OPTIONAL_LIBRARIES = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 
@@ -30,7 +48,7 @@ def import_megatron() -> None:
     """Loads all that we use up front, since `run_on_cpu` can only reach modules that are loaded."""
     # Megatron warns of each optional library that is absent, and of its own deprecated defaults.
     warnings.filterwarnings("ignore", module=r"megatron\.")
-    warnings.filterwarnings("ignore", category=FutureWarning, module=r"megatron_rl\.backend\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"megatron_rl\.trainer\.backend\.")
     for category in (FutureWarning, UserWarning):  # about how Megatron calls torch
         warnings.filterwarnings("ignore", category=category, module=r"torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
@@ -39,6 +57,7 @@ def import_megatron() -> None:
         warnings.simplefilter("ignore")
         for name in _USED_MODULES:
             importlib.import_module(f"megatron.core.{name}")
+    _require_targets()
     _accumulate_gradients_without_apex()
 
 
@@ -98,6 +117,27 @@ def one_group_for_the_same_ranks() -> Iterator[None]:
         parallel_state.create_group = create
 
 
+def _require_targets() -> None:
+    from megatron.core.tensor_parallel import layers
+
+    missing = [target for target in TARGETS if not _exists(target)]
+    if _APEX_CALL not in inspect.getsource(layers):  # without Apex, only the call shows that the name is in use
+        missing.append(f"tensor_parallel.layers:{_APEX_CALL}")
+    if missing:
+        raise ImportError(
+            f"megatron-core {importlib.metadata.version('megatron-core')} has no {', '.join(missing)}, which "
+            f"{__name__} relies on: install a version from 0.16.1 to 0.21"
+        )
+
+
+def _exists(target: str) -> bool:
+    try:
+        pkgutil.resolve_name(f"megatron.core.{target}")
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def _as_if_not_installed(names: tuple[str, ...]) -> Iterator[None]:
     hidden = [name for name in names if name not in sys.modules]
@@ -117,8 +157,8 @@ def _accumulate_gradients_without_apex() -> None:
     layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
 
 
-def _add_weight_gradient(inputs: torch.Tensor, of_outputs: torch.Tensor, total: torch.Tensor) -> None:
-    choose_kernels(inputs.device, inputs.dtype).add_product(total, of_outputs.T, inputs)
+def _add_weight_gradient(inputs: torch.Tensor, grad_outputs: torch.Tensor, total: torch.Tensor) -> None:
+    choose_kernels(inputs.device, inputs.dtype).add_product(total, grad_outputs.T, inputs)
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
