@@ -10,6 +10,7 @@ import torch
 import rl_base.kernels
 from rl_base.kernels import AttentionInputs, Kernels, choose_kernels
 from rl_base.kernels.native.library import Library, load_library
+from rl_base.runtime.errors import InputError
 
 CPU = torch.device("cpu")
 HEADERS = sorted(Path(rl_base.kernels.__file__).parent.glob("*/*.h"))
@@ -60,6 +61,12 @@ def test_rotations_that_are_odd_or_wider_than_the_head_are_refused(width):
     for kernels in (choose_kernels(CPU, torch.float32), Kernels()):
         with pytest.raises(ValueError, match=f"even width of at most 16, and has {width}"):
             kernels.tree_attention(inputs)
+
+
+def test_an_unknown_instruction_set_is_the_users_error(monkeypatch):
+    monkeypatch.setenv("MEGATRON_RL_KERNELS", "avx3")
+    with pytest.raises(InputError, match=r"MEGATRON_RL_KERNELS is 'avx3'; on this CPU it can be .*portable, torch"):
+        load_library.__wrapped__("engine", torch.float32)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from rl_base.kernels.native.signatures import Argument, CheckedFunction, Role, read_signatures
+from rl_base.runtime.errors import InputError
 
 _AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
 INSTRUCTION_SETS = {
@@ -90,7 +91,7 @@ def load_library(role: Role, dtype: torch.dtype, instruction_set: str | None = N
     choices = [*supported_instruction_sets(), "torch"]
     chosen = instruction_set or os.environ.get(_SETTING) or choices[0]
     if chosen not in choices:
-        raise ValueError(f"{_SETTING} is {chosen!r}; on this CPU it can be {', '.join(choices)}")
+        raise InputError(f"{_SETTING} is {chosen!r}; on this CPU it can be {', '.join(choices)}")
     if chosen == "torch" or dtype not in _ELEMENT_FLAGS:
         return None
     library = Library(dtype, chosen)
