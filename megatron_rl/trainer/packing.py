@@ -96,12 +96,11 @@ def pack(
         sample_nodes, temperatures = places[tree.sample_nodes[samples]], tree.temperatures[samples]
         starts_distribution = _differs_from_previous(tree, samples)
         ends = np.append(nodes.searchsorted(tree.subtree_ends[nodes]), np.arange(count, count + padding) + 1)
-        padded = np.append(nodes, nodes[-1:].repeat(padding))
         batch = MicroBatch(
             token_ids=np.append(tree.token_ids[nodes], np.zeros(padding, np.int32)),
             positions=np.append(tree.positions[nodes], np.zeros(padding, np.int32)),
             subtree_ends=ends.astype(np.int32),
-            routing=np.zeros((0, 0), np.uint8) if tree.routing is None else tree.routing.take(padded, axis=0),
+            routing=tree.routing_at(nodes, padding),
             nodes=sample_nodes[starts_distribution],
             temperatures=temperatures[starts_distribution],
             kept_ids=tree.kept_ids.take(samples[starts_distribution], axis=0),

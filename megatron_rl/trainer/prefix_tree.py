@@ -68,8 +68,7 @@ class PrefixTree:
         added = [(it.turn, start, it.length) for it, start in zip(self.turns, self.shared.tolist(), strict=True)]
         self.token_ids = np.concatenate([turn.token_ids(start, stop) for turn, start, stop in added])
         self.positions = join_ranges(self.shared, self.lengths - self.shared).astype(np.int32)
-        routing = [rows for turn, start, stop in added if (rows := turn.routing(start, stop)) is not None]
-        self.routing = np.concatenate(routing) if len(routing) == len(added) else None
+        self._routing = [rows for turn, start, stop in added if (rows := turn.routing(start, stop)) is not None]
         self.subtree_ends = np.empty(len(self.token_ids), np.int32)
 
         # One entry for each sampled token. A greedy one records the model's raw log-probability.
@@ -93,6 +92,16 @@ class PrefixTree:
             runs.append(np.arange(self.first_nodes[turn] + max(start - self.shared[turn], 0), node + 1))
             node = self._parents[turn]
         return np.concatenate(runs[::-1])
+
+    def routing_at(self, nodes: np.ndarray, padding: int) -> np.ndarray:
+        """For nodes that skip none within a turn, and padding that repeats the last. Empty unless all turns have it."""
+        if len(self._routing) < len(self.turns):
+            return np.zeros((0, 0), np.uint8)
+        owners = self.first_nodes.searchsorted(nodes, "right") - 1
+        turns, places, counts = np.unique(owners, return_index=True, return_counts=True)
+        runs = zip(turns, nodes[places] - self.first_nodes[turns], counts, strict=True)
+        rows = [self._routing[turn][start : start + count] for turn, start, count in runs]
+        return np.concatenate(rows + [rows[-1][-1:]] * padding)
 
     def samples_at(self, nodes: np.ndarray) -> np.ndarray:
         """The sampled tokens that these nodes predict, in the order of the nodes."""
