@@ -8,7 +8,6 @@ import torch
 from megatron_rl.trainer.micro_batches import Piece
 from megatron_rl.trainer.prefix_cache import PrefixCache, SharedPrefix
 from megatron_rl.trainer.prefix_tree import PrefixTree
-from rl_base.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,26 @@ class PackedBatch:
 class MicroBatch:
     """A micro-batch as it travels and waits: `PackedBatch` in 32 bits, with no entries for the cached prefix."""
 
-    token_ids: Array
-    positions: Array
-    subtree_ends: Array
-    routing: Array
-    nodes: Array
-    temperatures: Array
-    kept_ids: Array
-    distributions: Array
-    targets: Array
-    rows: Array
+    token_ids: np.ndarray
+    positions: np.ndarray
+    subtree_ends: np.ndarray
+    routing: np.ndarray
+    nodes: np.ndarray
+    temperatures: np.ndarray
+    kept_ids: np.ndarray
+    distributions: np.ndarray
+    targets: np.ndarray
+    rows: np.ndarray
     cached: int  # tokens of the prefix that it reads from the cache
-    nodes_to_cache: Array  # they continue that prefix, for the next micro-batch
-    nodes_to_uncache: Array  # they continued it for the last one, and take the gradients that were left for them
+    nodes_to_cache: np.ndarray  # they continue that prefix, for the next micro-batch
+    nodes_to_uncache: np.ndarray  # they continued it for the last one, and take the gradients that were left for them
     padding: int  # lone tokens at the end
     backward: bool
     splits_episodes: bool
 
     def to(self, device: torch.device | str, cache: PrefixCache | None = None) -> PackedBatch:
         def integers(array: np.ndarray) -> torch.Tensor:
-            return torch.tensor(array, device=device).long()
+            return to_tensor(array, device).long()
 
         prefix = None
         if cache and (self.cached or len(self.nodes_to_cache) or len(self.nodes_to_uncache)):
@@ -66,9 +65,9 @@ class MicroBatch:
             token_ids=integers(self.token_ids),
             positions=integers(np.append(np.arange(self.cached), self.positions)),
             subtree_ends=integers(np.append(prefix_ends, self.subtree_ends) + self.cached),
-            routing=torch.tensor(self.routing, device=device),
+            routing=to_tensor(self.routing, device),
             nodes=integers(self.nodes),
-            temperatures=torch.tensor(self.temperatures, device=device),
+            temperatures=to_tensor(self.temperatures, device),
             kept_ids=integers(self.kept_ids),
             distributions=integers(self.distributions),
             targets=integers(self.targets),
@@ -139,6 +138,11 @@ def idle_batch(tokens: int) -> MicroBatch:
         backward=False,
         splits_episodes=False,
     )
+
+
+def to_tensor(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
+    """Through a copy, since a view of a message is read-only and may be unaligned."""
+    return torch.from_numpy(array.copy()).to(device)
 
 
 def _differs_from_previous(tree: PrefixTree, samples: np.ndarray) -> np.ndarray:

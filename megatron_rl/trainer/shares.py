@@ -1,8 +1,11 @@
 """Plans a step's update once, on rank 0, and divides it into a share for each data-parallel rank."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
+import msgpack
 import numpy as np
 
 from megatron_rl.algorithm.episodes import Advantages, mini_batches
@@ -12,8 +15,6 @@ from megatron_rl.config import Config
 from megatron_rl.trainer.micro_batches import UnitSizes, cut_between_episodes, cut_tree, leaf_bounds
 from megatron_rl.trainer.packing import MicroBatch, idle_batch, pack
 from megatron_rl.trainer.prefix_tree import PrefixTree, TrainedTurn, join_ranges, shared_with_previous, sort_turns
-from rl_base.runtime.arrays import Array
-from rl_base.runtime.codec import Codec
 from rollout.trajectory import Group
 
 Unit = list[TrainedTurn]  # sorted turns that one rank trains: an episode, or turns that continue each other
@@ -33,17 +34,39 @@ class Share:
     """All that one data-parallel rank needs for a step's update."""
 
     mini_batches: list[MiniBatch]
-    streams: dict[str, Array]  # for its own sampled tokens, in the order of their episodes
+    streams: dict[str, np.ndarray]  # for its own sampled tokens, in the order of their episodes
 
     def encode(self) -> bytes:
-        return _CODEC.encode(self)
+        """A msgpack header and then the raw arrays, which within a `Codec`'s message would be copied several times."""
+        arrays: list[np.ndarray] = []
+
+        def describe(value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                return vars(value)
+            arrays.append(np.ascontiguousarray(value))
+            return msgpack.ExtType(0, msgpack.packb([value.dtype.str, value.shape]))
+
+        header = msgpack.packb(self, default=describe)
+        return b"".join([len(header).to_bytes(8), header, *(array.data for array in arrays)])
 
     @staticmethod
     def decode(frame: bytes) -> "Share":
-        return _CODEC.decode(frame)
+        """Its arrays are views of the frame."""
+        offset = 8 + int.from_bytes(frame[:8])
 
+        def next_array(_: int, description: bytes) -> np.ndarray:
+            nonlocal offset
+            dtype, shape = msgpack.unpackb(description)
+            array = np.frombuffer(frame, dtype, math.prod(shape), offset).reshape(shape)
+            offset += array.nbytes
+            return array
 
-_CODEC: Codec[Share] = Codec(tuple[Share])
+        fields = msgpack.unpackb(frame[8:offset], ext_hook=next_array)
+        parts = [
+            MiniBatch(**{name: [MicroBatch(**batch) for batch in batches] for name, batches in part.items()})
+            for part in fields["mini_batches"]
+        ]
+        return Share(parts, fields["streams"])
 
 
 def plan_shares(

@@ -8,7 +8,7 @@ from megatron_rl.algorithm.loss import METRICS, SampledTokens, token_losses
 from megatron_rl.config.schema import GrpoConfig
 from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.trainer.backend.world import reports_results
-from megatron_rl.trainer.packing import PackedBatch
+from megatron_rl.trainer.packing import PackedBatch, to_tensor
 
 
 class StepLoss:
@@ -16,7 +16,7 @@ class StepLoss:
 
     def __init__(self, streams: dict[str, np.ndarray], grpo: GrpoConfig, device: torch.device) -> None:
         self._grpo = grpo
-        self._streams = {name: torch.tensor(stream, device=device) for name, stream in streams.items()}
+        self._streams = {name: to_tensor(stream, device) for name, stream in streams.items()}
         for name in ["old_log_probs", *["reference_log_probs"] * bool(grpo.kl_beta)]:
             self._streams[name] = torch.zeros_like(self._streams["engine_log_probs"])
         self._sums = torch.zeros(len(METRICS), dtype=torch.float64, device=device)

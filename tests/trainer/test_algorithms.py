@@ -3,6 +3,7 @@ from collections import defaultdict
 from dataclasses import replace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 from trl import GRPOTrainer
@@ -14,7 +15,7 @@ from megatron_rl.config.schema import PRESETS, GrpoConfig
 from megatron_rl.monitors.statistics import rollout_metrics
 from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
-from tests.support.tiny_models import load_reference
+from tests.support.tiny_models import load_reference, reference_log_probs
 from tests.support.updates import assert_same_gradients, episode, gradients_of, group_of, plain_loss, sibling_groups
 
 MAX_TOKENS = 24
@@ -226,3 +227,20 @@ def test_a_researchers_own_advantage_and_loss_plug_in(make_learner, tiny_model, 
     groups, advantages = sibling_groups(reference)
     learner.update(1, [*groups, group_of(unscored)], [*advantages, [0.0]])
     assert_same_gradients(learner, gradients_of(reference, 2 * plain_loss(reference, groups, advantages)))
+
+
+def test_a_loss_reads_advantages_by_token_and_any_stream_of_the_turns(make_learner, tiny_model, tmp_path):
+    (tmp_path / "masked.py").write_text(
+        "def loss(tokens):\n    return -tokens.advantages * tokens.streams['mask'] * tokens.log_probs\n"
+    )
+    reference, rng = load_reference(tiny_model()), np.random.default_rng(0)
+    trajectories, advantages, losses = [], [], []
+    for reply in ([9, 8, 7, 6], [9, 8, 1], list(range(20))):
+        [turn], mask = episode(reference, [1, 2, 3], reply).turns, rng.random(len(reply)) < 0.6
+        trajectories.append(Trajectory([replace(turn, streams={"mask": mask})], [], 0.0))
+        advantages.append(rng.normal(size=len(reply)))
+        losses.append(-torch.tensor(mask * advantages[-1]) * reference_log_probs(reference, [1, 2, 3], reply))
+    grpo = {"custom_loss": f"{tmp_path}/masked.py:loss"}
+    learner = make_learner(tiny_model(), grpo=grpo, trainer={"micro_batch_tokens": 12})
+    learner.update(1, [group_of(*trajectories)], [advantages])
+    assert_same_gradients(learner, gradients_of(reference, torch.cat(losses).mean()))

@@ -71,15 +71,31 @@ def test_trainer_agrees_with_the_engine(make_learner, tiny_model, architecture):
     assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_the_trainer_routes_as_the_engine_did(make_learner, tiny_model, recompute):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_trainer_agrees_with_the_engine_in_bf16_as_closely_as_transformers(make_learner, tiny_model, architecture):
+    """The yardstick is how far transformers in bf16 is from itself in fp32. A long episode goes in pieces."""
+    folder = tiny_model(architecture)
+    group = sampled_group(load_engine(folder, "bf16"), 0.7)
+    replies = [trajectory.turns[0].generation_token_ids for trajectory in group.trajectories]
+    exact, rounded = (
+        torch.cat([reference_log_probs(model, PROMPT, reply, 0.7) for reply in replies])
+        for model in (load_reference(folder), load_reference(folder).bfloat16())
+    )
+    for budget in (200, 32):
+        learner = make_learner(folder, torch.bfloat16, trainer={"micro_batch_tokens": budget})
+        metrics = learner.update(1, [group], [[1, -1, 1, -1]])
+        assert metrics["mean_inf_train_logprob_abs_diff"] < (exact - rounded).abs().mean()
+
+
+@pytest.mark.parametrize(("recompute", "budget"), [(False, 110), (True, 32)])
+def test_the_trainer_routes_as_the_engine_did(make_learner, tiny_model, recompute, budget):
     """With one expert for each token the router's weights count for nothing else, so they can be replaced."""
     folder = tiny_model("qwen3_moe", num_experts_per_tok=1)
     engine = load_engine(folder)
     generate(engine, PROMPT)  # the prompt's routing then comes from the prefix cache
     routed = sampled_group(engine, 1.0)
     unrouted = group_of(*(replace(t, turns=[replace(t.turns[0], expert_routing=None)]) for t in routed.trajectories))
-    learner = make_learner(folder, trainer={"recompute": recompute, "micro_batch_tokens": 110})
+    learner = make_learner(folder, trainer={"recompute": recompute, "micro_batch_tokens": budget})
     learner.update(1, [unrouted], [[1, -1, 1, -1]])
     expected = gradients_in(learner)
     for layer in learner.policy.model.decoder.layers:

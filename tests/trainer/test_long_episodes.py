@@ -5,6 +5,7 @@ import itertools
 import random
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -97,6 +98,20 @@ def test_one_long_turn_trains_within_the_budget(make_learner, tiny_model, recomp
     assert learner.update(1, groups, [[1]])["max_inf_train_logprob_abs_diff"] < 1e-4
     assert (max(sizes), sum(sizes)) == (BUDGET, 2 * 110 - BUDGET)
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, [[1]])))
+
+
+def test_the_cache_is_freed_with_the_update(make_learner, tiny_model):
+    reference = load_reference(tiny_model())
+    learner, cached = make_learner(tiny_model(), trainer={"micro_batch_tokens": BUDGET}), []
+
+    def note(_, inputs):
+        cache = inputs[0].prefix.cache
+        cached.extend(map(weakref.ref, [*cache.keys_values.values(), *cache.gradients.values()]))
+
+    learner.policy.model.register_forward_pre_hook(note)
+    learner.update(1, [group_of(episode(reference, [1, 2], list(range(80))))], [[1]])
+    assert cached
+    assert not any(tensor() is not None for tensor in cached)
 
 
 def test_a_sequence_ratio_is_exact_with_a_reference_and_several_optimizer_steps(make_learner, tiny_model):
