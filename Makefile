@@ -12,7 +12,7 @@ WHEELS := $(wildcard .whl/*.whl)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint docs bench gpu-wheels gpu-check gpu-bench
-.PHONY: test-browser test-public-data test-layouts test-install test-oldest test-newest
+.PHONY: test-browser test-public-data test-layouts test-two-hosts test-install test-oldest test-newest
 
 setup: .venv/.test-installed
 
@@ -72,6 +72,9 @@ test-public-data: setup
 
 test-layouts: setup
 	$(BIN)/$(PYTEST) -m all_layouts tests/runs
+
+test-two-hosts: setup
+	$(BIN)/pytest -m all_layouts tests/runs/test_two_hosts.py
 
 test-install: setup
 	tests/install.sh

@@ -1,5 +1,6 @@
 """GRPO training for language models: `train(load_config("config.yaml"))`."""
 
+import traceback
 from pathlib import Path
 
 from megatron_rl.config import Config, load_config
@@ -13,5 +14,10 @@ def train(config: Config | str | Path) -> Path:
     from megatron_rl.launch import run as launch
 
     config = config if isinstance(config, Config) else load_config(config)
-    launch.train(config)
+    try:
+        launch.train(config)
+    except (InputError, RunFailed):
+        raise
+    except Exception as error:  # a library's own ValueError is no bad input
+        raise RunFailed(traceback.format_exc()) from error
     return config.output_dir

@@ -1,172 +1,153 @@
-"""The training loop: collect, update, publish, log, save. Synchronous training is lag 0."""
+"""The training loop: collect, update, hand over, record, save. Synchronous training is lag 0.
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+The loop calls its parts, and none of them calls the loop. So a dead child is restarted only while the loop waits, when
+no rank is inside a collective. `launch/run.py` builds the parts.
+"""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from inference_server.weight_sink import WeightSink
 from megatron_rl.algorithm.advantages import group_advantages
 from megatron_rl.config import Config
-from megatron_rl.launch.rollouts import Replay, Rollouts
-from megatron_rl.launch.stopping import StopRequest
-from megatron_rl.monitors.advice import Advisor
-from megatron_rl.monitors.dashboards import Dashboards
-from megatron_rl.monitors.statistics import Metrics, evaluation_metrics, rollout_metrics
+from megatron_rl.monitors.monitors import Monitors
+from megatron_rl.monitors.statistics import evaluation_metrics, rollout_metrics
 from megatron_rl.store.checkpoints import RunState
-from megatron_rl.store.export import export_step, exported_step
 from megatron_rl.store.folder import RunFolder
-from megatron_rl.store.model_files import files_as_trained
-from megatron_rl.store.unscored import unscored_environments
-from megatron_rl.trainer.ranks import Ranks, Update
-from rl_base.runtime.errors import Interrupted, RunFailed
+from megatron_rl.supervision import Supervision
+from megatron_rl.trainer.ranks import Ranks
+from rl_base.runtime.errors import Interrupted
+from rl_base.runtime.processes import ChildFailed
+from rl_base.runtime.stopping import StopRequest
+from rollout.buffer import RolloutBuffer
+from rollout.lag import LagSchedule
+from rollout.metrics import Metrics
+from rollout.source import EVALUATION, Batch
+from rollout.trajectory import Group
+
+_POLL_SECONDS = 0.1
 
 
 @dataclass
-class Run:
+class Loop:
     config: Config
-    model_folder: Path
-    checksums: dict[str, int]
-    folder: RunFolder
-    ranks: Ranks
-    rollouts: Rollouts | Replay
-    dashboards: Dashboards
+    schedule: LagSchedule
+    rollouts: RolloutBuffer  # in front of the rollout source
+    trainer: Ranks
+    sink: WeightSink | None  # None where the source needs no engine
+    store: RunFolder
+    monitors: Monitors
+    supervision: Supervision
     stop: StopRequest
-    _advisor: Advisor = field(default_factory=Advisor)
-    _seconds: dict[str, float] = field(default_factory=dict)
+    start: RunState  # where the run stands as the loop begins
 
-    def __post_init__(self) -> None:
-        # Read at the start, as the server reads them: by the end they may have been edited.
-        self._model_files = files_as_trained(self.model_folder, self.config.inference)
-
-    def to_the_end(self) -> None:
+    def run(self) -> None:
+        """Trains the remaining steps. On Ctrl-C or SIGTERM it saves the last whole one, and raises Interrupted."""
+        steps, every = self.config.steps, self.config.checkpoint.every
+        self._version = self.start.step  # of the trainer's weights: the number of steps in them
         try:
-            self._train_remaining_steps()
-            failures = unscored_environments(self.config, self.folder.path)
-            if len(failures) < len(self.config.environments):  # the others' training is worth keeping
-                self._export()
-            if failures:
-                raise RunFailed("\n".join(failures))
-        except BaseException:
-            self._warn_of_stale_export()
-            raise
-        self.folder.show_outcome()
-
-    def _train_remaining_steps(self) -> None:
-        done, steps, every = self.folder.start_step, self.config.steps, self.config.checkpoint.every
-        self.stop.at_once = not every
-        try:
-            self._finish_record(self.folder.last_metrics or {"step": done})
-            for step in range(done + 1, steps + 1):
-                metrics = self._train(step)
-                done = step
-                self._finish_record(metrics)
+            self._record(self.store.last_metrics or {"step": self._version}, [], [])
+            for step in range(self._version + 1, steps + 1):
+                self._step(step)
                 if every and (step % every == 0 or step == steps):
-                    self._save(step)
+                    self._save()
         except Interrupted:
-            if self.stop.orderly and done:
-                self._save(done)
-                self.folder.display.say(f"Saved step {done}; the same command resumes from there")
+            if self.stop.orderly and self._version:
+                self._save()
+                self.monitors.say(f"Saved step {self._version}; the same command resumes from there")
             raise
 
-    def _export(self) -> None:
-        with self._phase("export"), self.ranks.weights() as weights:
-            export_step(weights, self._model_files, self.folder.run_id, self.config.steps, self.folder.path / "hf")
+    def _step(self, step: int) -> None:
+        config, trainer, phase = self.config, self.trainer, self.monitors.phase
+        self.monitors.begin_step()
 
-    def _warn_of_stale_export(self) -> None:
-        exported, reached = self.folder.path / "hf", self.folder.last_metrics.get("step")
-        step = exported_step(exported)
-        if exported.exists() and reached != (self.folder.start_step if step is None else step):
-            self.folder.display.warn(
-                f"{exported} is stale: it holds {'an earlier end of this run' if step is None else f'step {step}'}, "
-                f"and the run has reached step {reached}. `megatron-rl export` makes a model of the newest checkpoint"
-            )
+        with phase("rollout"):
+            self.rollouts.request(*self.schedule.steps_to_request(step))
+            batch = self._take(step)
 
-    def _train(self, step: int) -> Metrics:
-        config, rollouts, started = self.config, self.rollouts, time.perf_counter()
-        self._seconds.clear()
-        engine_was_busy = rollouts.engine_busy_seconds
-
-        with self._phase("rollout"):
-            batch = rollouts.take(step)
-        with self._phase("update"):
+        with phase("update"), self.stop.deferred(trainer.has_other_ranks):  # those cannot be called off halfway
             advantages = [group_advantages(group, config.grpo, config.rollout.max_tokens) for group in batch.groups]
-            # Other ranks cannot be called back from the middle of an update.
-            self.stop.deferred = config.parallel.world_size > 1
-            trained = self.ranks.update(Update(step, batch.groups, advantages), self._check, self._before_change)
-        with self._phase("rollout"):
-            rollouts.settle()
-        with self._phase("refit"):
-            rollouts.publish(step)
-        del rollouts.finished[step]
-        self.folder.write_rollouts(step, batch.groups, advantages)
-        self.dashboards.note_rollouts(step, batch.groups, advantages)
-        self.stop.deferred = False
+            self._make_room()
+            trainer.begin_update(step, batch.groups, advantages, self.supervision.check)
+        if self.supervision.can_restart:  # a restart redoes unfinished groups, and needs the old weights for that
+            with phase("rollout"):
+                self._finish_generating()
 
+        with self.stop.deferred():  # the weights are ahead of the records, so no checkpoint could describe them
+            with phase("update"):
+                trained = trainer.finish_update(self.supervision.check)
+            self._version = step
+            self.rollouts.discard(step)
+            hands_off = self.schedule.hands_off_after(step) or self._evaluates_after(step)
+            if hands_off:
+                with phase("rollout"):
+                    self._finish_generating()
+                with phase("refit"):
+                    self._hand_off()
+
+        self.store.write_rollouts(step, batch.groups, advantages)
         metrics = {"step": step, **rollout_metrics(step, batch.groups, advantages), **batch.metrics, **trained}
-        return metrics | self._pace(metrics, started, rollouts.engine_busy_seconds - engine_was_busy)
+        engine_seconds = self.sink.busy_seconds if self.sink else 0.0
+        metrics |= self.monitors.end_step(metrics, engine_seconds if hands_off else None)
+        metrics["rollout/queue_depth"] = len(self.rollouts.ready_steps())
+        self._record(metrics, batch.groups, advantages)
 
-    def _pace(self, metrics: Metrics, started: float, engine_seconds: float) -> Metrics:
-        elapsed, generated = time.perf_counter() - started, metrics["tokens/generated"] or 0
-        return {
-            **{f"time/{phase}": seconds for phase, seconds in self._seconds.items()},
-            "time/step": elapsed,
-            "time/trainer_idle": self._seconds["rollout"],
-            "time/engine_idle": min(max(elapsed - engine_seconds, 0), elapsed),
-            "engine/tokens_per_busy_second": generated / engine_seconds if engine_seconds > 0 else None,
-            "rollout/queue_depth": len(self.rollouts.finished),
-        }
+    def _make_room(self) -> None:
+        """Where trainer and engine take turns in a device's memory."""
+        if self.sink and self.trainer.needs_released:
+            with suppress(ChildFailed):  # a dead engine holds no memory; the next wait restarts it or ends the run
+                self.sink.release(self.trainer.needs_released)
 
-    def _check(self) -> None:
-        self.stop.check()  # first, since what stopped this process may have ended its children
-        self.rollouts.check()
+    def _hand_off(self) -> None:
+        if self.sink:
+            try:
+                self.trainer.send_weights(self.sink, self._version)
+            except ChildFailed:
+                self.supervision.recover(self._version)
 
-    def _before_change(self) -> None:
-        self.stop.deferred = True
-        with self._phase("rollout"):
-            self.rollouts.before_weights_change()
-
-    def _finish_record(self, metrics: Metrics) -> None:
+    def _record(self, metrics: Metrics, groups: list[Group], advantages: list[list[float]]) -> None:
         """Adds the evaluation where one is due. If that is interrupted, the resumed run makes up for it."""
-        step, every = int(metrics["step"] or 0), self.config.eval.every
-        due = step in (0, self.config.steps) or (every and step % every == 0)
         try:
-            if due and not any(name.startswith("eval/") for name in metrics):
-                with self._phase("evaluation"):
-                    groups = self.rollouts.evaluate()
-                self.folder.write_evaluation(step, groups)
-                metrics = metrics | evaluation_metrics(groups)
+            if self._evaluates_after(self._version) and not any(name.startswith("eval/") for name in metrics):
+                metrics = metrics | self._evaluate()
         finally:
-            if metrics != self.folder.last_metrics:
-                self.folder.write_metrics(metrics)
-                self.dashboards.log(metrics)
-                self.folder.display.show_step(metrics)
-        for warning in self._advisor.warnings(metrics):
-            self.folder.display.warn(warning)
+            if metrics != self.store.last_metrics:
+                self.store.write_metrics(metrics)
+                self.monitors.log(metrics, groups, advantages)
 
-    def _save(self, step: int) -> None:
-        state = RunState(
-            step=step,
-            run_id=self.folder.run_id,
-            template_date=self.folder.template_date,
-            config=self.config.model_dump(mode="json"),
-            precision=self.ranks.precision,
-            fingerprints=self.rollouts.fingerprints,
-            owed=[batch for batch in self.rollouts.finished.values() if batch.step],
-            checksums=self.checksums,
-            chat_template=self._model_files["chat_template.jinja"].decode()
-            if self.config.inference.chat_template
-            else None,
-        )
-        with self._phase("checkpoint"):
-            self.folder.save(state, self.ranks.save)
+    def _evaluates_after(self, step: int) -> bool:
+        every = self.config.eval.every
+        return step in (0, self.config.steps) or bool(every and step % every == 0)
 
-    @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
-        """Times a phase, less the phases within it."""
-        outer, started, within = self.folder.phase, time.perf_counter(), sum(self._seconds.values())
-        self.folder.show_phase(name)
-        yield
-        elapsed = time.perf_counter() - started - (sum(self._seconds.values()) - within)
-        self._seconds[name] = self._seconds.get(name, 0.0) + elapsed
-        self.folder.show_phase(outer)
+    def _evaluate(self) -> Metrics:
+        with self.monitors.phase("evaluation"):
+            self.rollouts.request(EVALUATION)
+            groups = self._take(EVALUATION).groups
+        self.rollouts.discard(EVALUATION)
+        self.store.write_evaluation(self._version, groups)
+        return evaluation_metrics(groups)
+
+    def _save(self) -> None:
+        with self.monitors.phase("checkpoint"), self.stop.deferred():
+            if not self.schedule.hands_off_after(self._version):  # a resume would lack the weights that the engine has
+                self._finish_generating()
+            self.store.save(self.start.after(self._version, self.rollouts.ready_steps()), self.trainer.save)
+
+    def _take(self, step: int | None) -> Batch:
+        self._wait_until(lambda: self.rollouts.has(step))
+        return self.rollouts.get(step)
+
+    def _finish_generating(self) -> None:
+        """One version of the weights generates a whole group, unless rollouts are partial."""
+        if self.rollouts.generating and not self.schedule.partial:
+            self._wait_until(lambda: not self.rollouts.generating)
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while True:
+            self.stop.check()  # first, since what stopped this process may have ended its children
+            self.store.check()
+            self.supervision.recover(self._version)
+            self.rollouts.receive(0 if done() else _POLL_SECONDS)
+            if done():
+                return

@@ -52,6 +52,11 @@ def summarize(groups: Sequence[Group], pass_reward: float = 1.0) -> Summary:
     )
 
 
+def has_spread(rewards: list[float]) -> bool:
+    """Rewards that differ by rounding alone have none."""
+    return len(rewards) > 1 and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
+
+
 def mean_by_name(records: Iterable[dict[str, float]]) -> dict[str, float]:
     """Each over the records that have it."""
     values: dict[str, list[float]] = {}
@@ -73,9 +78,9 @@ def _varies(group: Group, part: str) -> bool:
 def _interval(means: Sequence[float]) -> tuple[float, float]:
     size, mean = len(means), fmean(means)
     if set(means) <= {0, 1}:  # Wilson's interval, which does not shrink to nothing at 0% or 100%
-        pull = _Z_95**2 / size
-        centre = (mean + pull / 2) / (1 + pull)
-        half = _Z_95 * math.sqrt(mean * (1 - mean) / size + pull / (4 * size)) / (1 + pull)
+        correction = _Z_95**2 / size
+        centre = (mean + correction / 2) / (1 + correction)
+        half = _Z_95 * math.sqrt(mean * (1 - mean) / size + correction / (4 * size)) / (1 + correction)
         return max(0.0, centre - half), min(1.0, centre + half)
     half = _Z_95 * math.sqrt(variance(means) / size)
     return mean - half, mean + half

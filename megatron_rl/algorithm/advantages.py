@@ -6,6 +6,7 @@ import statistics
 from megatron_rl.config.schema import GrpoConfig
 from rl_base.runtime.errors import RunFailed
 from rl_base.runtime.plugins import load_object
+from rollout.summary import has_spread
 from rollout.trajectory import Group, Trajectory
 
 
@@ -18,11 +19,6 @@ def group_advantages(group: Group, config: GrpoConfig, max_tokens: int) -> list[
     }
     advantages = dict(zip(rewards, _advantages(list(rewards.values()), config), strict=True))
     return [advantages.get(index, 0.0) for index in range(len(group.trajectories))]
-
-
-def has_spread(rewards: list[float]) -> bool:
-    """Rewards that differ by rounding alone have none."""
-    return len(rewards) > 1 and not math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
 
 
 def _advantages(rewards: list[float], config: GrpoConfig) -> list[float]:

@@ -2,24 +2,31 @@
 
 import os
 import time
-import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
+from inference_server.service import InferenceService, Listener
 from megatron_rl.config import Config
+from megatron_rl.config.hosts import engine_settings, host_count, remote_coordinator
 from megatron_rl.launch.preflight import check_model
-from megatron_rl.launch.rollouts import Replay, Rollouts
-from megatron_rl.launch.stopping import StopRequest
 from megatron_rl.monitors.dashboards import Dashboards
 from megatron_rl.monitors.display import Display
+from megatron_rl.monitors.monitors import Monitors
 from megatron_rl.store.checkpoints import Checkpoints
 from megatron_rl.store.folder import RunFolder, exclusive
 from megatron_rl.store.initial_model import initial_model
-from megatron_rl.store.records import DamagedFile
+from megatron_rl.store.model_files import files_as_trained
+from megatron_rl.store.replay import SavedRun
 from megatron_rl.store.resuming import edited_files, pinned, trainer_checksums
-from megatron_rl.store.transcripts import check_rollouts
 from rl_base.runtime.errors import InputError, RunFailed
 from rl_base.runtime.processes import Supervisor
+from rl_base.runtime.stopping import StopRequest
 from rl_base.runtime.tuning import tune_torch
+from rollout.buffer import RolloutBuffer
+from rollout.lag import LagSchedule
+from rollout.source import RolloutSource
+from rollout.worker import LocalWorker, WorkerSettings
 
 
 def train(config: Config) -> None:
@@ -37,80 +44,127 @@ def train(config: Config) -> None:
 
     stop = StopRequest()
     with stop.listening(), exclusive(config.output_dir), Display(config.steps) as display, ExitStack() as cleanup:
-        folder = RunFolder(config, display)
-        config = folder.config
-        dashboards = Dashboards(config, folder)
-        supervisor = cleanup.enter_context(Supervisor())
-        if config.replay:
-            check_rollouts(config.replay, range(folder.start_step + 1, config.steps + 1))
-            rollouts: Rollouts | Replay = Replay(config, config.replay, supervisor, folder)
-        else:
-            rollouts = Rollouts(config, supervisor, folder, stop)
-        if resumed := folder.resumed:
-            _report_edits(
-                folder, [name for name, it in rollouts.fingerprints.items() if resumed.fingerprints.get(name) != it]
-            )
-        shape = check_model(config)
-        model_folder = initial_model(config)
-        if isinstance(rollouts, Rollouts):
-            rollouts.start_engine(model_folder)
-        checksums = trainer_checksums(config, model_folder)
+        _lead(RunFolder(config), display, stop, cleanup)
+
+
+def _lead(folder: RunFolder, display: Display, stop: StopRequest, cleanup: ExitStack) -> None:
+    """Rank 0's part. A replay has no worker, server or engine."""
+    config, resumed = folder.config, folder.resumed
+    if folder.gap:
+        display.warn(folder.gap)
+    dashboards = Dashboards(config, folder, display.warn)
+    monitors = Monitors(display, folder, [dashboards])
+    supervisor = cleanup.enter_context(Supervisor())
+
+    # The tasks come first, since they load in a moment and hold most mistakes.
+    source: RolloutSource
+    if config.replay:
+        listener = worker = None
+        source = SavedRun(config.replay, range(folder.start_step + 1, config.steps + 1))
+        rollouts, lag = RolloutBuffer(source), 0
+    else:
+        listener = Listener(config.inference)
+        cleanup.enter_context(listener.socket)
+        source = worker = cleanup.enter_context(closing(LocalWorker(supervisor, _worker_settings(folder, listener))))
+        rollouts, lag = RolloutBuffer(source, resumed.ready_steps() if resumed else ()), config.rollout.lag
+    if resumed:
+        edited = [name for name, digest in source.fingerprints.items() if resumed.fingerprints.get(name) != digest]
+        _report_edits(edited, folder, display)
+
+    shape = check_model(config)
+    model_folder = initial_model(config)
+    service = _start_service(folder, model_folder, supervisor, listener) if listener else None
+    checksums = trainer_checksums(config, model_folder)
+    if resumed:
+        _report_edits(edited_files(resumed, checksums, model_folder), folder, display)
+
+    # Imported only now, while the engine and the server load beside us.
+    from megatron_rl.launch import ending
+    from megatron_rl.loop import Loop
+    from megatron_rl.memory.plan import plan_memory
+    from megatron_rl.memory.summary import shortfall
+    from megatron_rl.supervision import Restarts, Supervision, announce
+    from megatron_rl.trainer.ranks import start_ranks
+
+    if problem := shortfall(plan_memory(config, shape)):
+        display.warn(problem)
+    with _naming_the_cause(config, supervisor):
+        trainer = start_ranks(config, model_folder, supervisor, cleanup)
         if resumed:
-            _report_edits(folder, edited_files(resumed, checksums, model_folder))
+            trainer.load(folder.checkpoints.path(resumed.step))
+            display.say(f"Resuming after step {resumed.step}")
+        folder.rewind()
+        cleanup.callback(ending.report, folder, display)  # however the run ends, and once its records are written
+        cleanup.callback(folder.close)
+        cleanup.enter_context(dashboards)
 
-        # Imported only now, while the engine and the server load beside us.
-        from megatron_rl.loop import Run
-        from megatron_rl.memory.plan import plan_memory
-        from megatron_rl.memory.summary import shortfall
-        from megatron_rl.trainer.ranks import start_ranks
+        sink, supervision = None, Supervision(supervisor, stop)
+        if service and worker:
+            sink = trainer.open_sink(service.engines)
+            service.wait_until_ready(host_count(config))
+            if resumed:
+                trainer.send_weights(sink, resumed.step)
+            parts = (worker, rollouts, service, sink, trainer, folder, monitors)
+            supervision = Restarts(supervisor, stop, config.faults.restarts, *parts)
+        announce(folder, supervisor, service)
+        display.say(f"Training {config.model} on {trainer.device.type} in {trainer.precision}; see {config.output_dir}")
 
-        if problem := shortfall(plan_memory(config, shape)):
-            display.warn(problem)
+        # Read now, as the server reads them: by the end they may have been edited.
+        model_files = files_as_trained(model_folder, config.inference)
+        start = folder.starting_state(trainer.precision, source.fingerprints, checksums, model_files)
+        schedule = LagSchedule(lag, config.rollout.partial, config.steps)
+        stop.at_once = not config.checkpoint.every
         try:
-            ranks = start_ranks(config, model_folder, supervisor, cleanup)
-            if folder.resumed:
-                ranks.load(folder.checkpoints.path(folder.start_step))
-                rollouts.finished = {batch.step: batch for batch in folder.resumed.owed}
-                display.say(f"Resuming after step {folder.start_step}")
-            folder.rewind()
-            cleanup.callback(_write_report, folder)
-            cleanup.enter_context(dashboards)
-            if isinstance(rollouts, Rollouts):
-                rollouts.attach(ranks, folder.start_step, cleanup)
-            display.say(f"Training {config.model} on {ranks.device.type} in {ranks.precision}; see {config.output_dir}")
-            run = Run(config, model_folder, checksums, folder, ranks, rollouts, dashboards, stop)
-            try:
-                run.to_the_end()
-            except DamagedFile:
-                raise
-            except ValueError as error:  # past the start it is no bad input, and its traceback matters
-                raise RunFailed(traceback.format_exc()) from error
-            ranks.finish()
-        except OSError as error:
-            raise RunFailed(f"{error}; checkpoints that were written are intact") from error
-        except RuntimeError:
-            if config.parallel.world_size > 1:
-                time.sleep(1)  # a collective breaks as a rank dies, and that rank's own report says more
-                supervisor.check()
+            Loop(config, schedule, rollouts, trainer, sink, folder, monitors, supervision, stop, start).run()
+            ending.export_model(trainer, model_files, folder, monitors)
+        except BaseException:
+            ending.warn_of_stale_export(folder, display)
             raise
+        ending.show_outcome(folder, display)
+        trainer.finish()
 
 
-def _write_report(folder: RunFolder) -> None:
-    """However the run ends."""
-    from megatron_rl.monitors.report.page import write_report
+def _worker_settings(folder: RunFolder, listener: Listener) -> WorkerSettings:
+    config = folder.config
+    return WorkerSettings(
+        environments=list(config.environments),
+        rollout=config.rollout,
+        evaluation=config.eval,
+        seed=config.seed,
+        steps=config.steps,
+        refills=config.grpo.refills,
+        url=listener.url,
+        api_key=listener.api_key,
+        resumed=folder.resumed.fingerprints if folder.resumed else None,
+    )
 
+
+def _start_service(folder: RunFolder, model_folder: Path, supervisor: Supervisor, port: Listener) -> InferenceService:
+    config = folder.config
+    inference = engine_settings(config).model_copy(update={"template_date": folder.template_date})
+    model = (config.model, model_folder, config.device, config.precision)
+    coordinator = remote_coordinator(config)
+    return InferenceService(supervisor, *model, inference, with_trainer=True, coordinator=coordinator, listener=port)
+
+
+@contextmanager
+def _naming_the_cause(config: Config, supervisor: Supervisor) -> Iterator[None]:
     try:
-        if folder.last_metrics:
-            folder.display.say(f"The report is {write_report(folder.path)}")
-    except (OSError, ValueError, RunFailed) as error:
-        folder.display.warn(f"there is no report: {error}")
+        yield
+    except OSError as error:
+        raise RunFailed(f"{error}; checkpoints that were written are intact") from error
+    except RuntimeError:
+        if config.parallel.world_size > 1:
+            time.sleep(1)  # a collective breaks as a rank dies, and that rank's own report says more
+            supervisor.check()
+        raise
 
 
-def _report_edits(folder: RunFolder, edited: list[str]) -> None:
+def _report_edits(edited: list[str], folder: RunFolder, display: Display) -> None:
     for name in edited:
         if folder.start_step == folder.config.steps:
             raise InputError(
                 f"{name} has changed, but {folder.config.output_dir} holds a finished run: choose another output_dir "
                 "to start afresh, or raise steps to go on"
             )
-        folder.display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")
+        display.warn(f"{name} has changed since the checkpoint, so this run differs from an unbroken one")

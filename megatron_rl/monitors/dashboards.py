@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Self
 
 from megatron_rl.config import Config
 from megatron_rl.config.schema import WandbConfig
-from megatron_rl.monitors.statistics import SECTIONS, Metrics
+from megatron_rl.monitors.statistics import SECTIONS
 from megatron_rl.store.folder import RunFolder
 from rl_base.runtime.errors import InputError
+from rollout.metrics import Metrics
 from rollout.shortening import both_ends
 from rollout.trajectory import Group
 
@@ -38,12 +39,11 @@ class _Sender(NamedTuple):
 
 
 class Dashboards:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
+    def __init__(self, config: Config, folder: RunFolder, warn: Callable[[str], None]) -> None:
+        self._config, self._folder, self._warn = config, folder, warn
         if config.wandb.mode == "online":
             _require_login()
         self._senders: list[_Sender] = []
-        self._next = _Record()
         self._exit_code = 0
 
     def __enter__(self) -> Self:
@@ -59,25 +59,13 @@ class Dashboards:
             records.put(None)
             thread.join(_FINISH_SECONDS / (6 if error_type else 1))
             if thread.is_alive():
-                self._folder.display.warn(if_unfinished)
+                self._warn(if_unfinished)
 
-    def note_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
-        """They go out with the step's metrics."""
-        self._next.histograms = {
-            "rewards_hist": [t.reward for group in groups for t in group.trajectories if t.reward is not None],
-            "advantages_hist": [advantage for group in advantages for advantage in group],
-        }
-        if (step - 1) % -(-self._config.steps // _MOST_TABLES) == 0:
-            shown = sorted(zip(groups, advantages, strict=True), key=lambda pair: not any(pair[1]))
-            self._next.table = [
-                [step, group.env, group.task_id, episode.reward, advantage, episode.end_reason, _text(episode.messages)]
-                for group, its_advantages in shown[:2]
-                for episode, advantage in zip(group.trajectories, its_advantages, strict=True)
-            ][:_MOST_TABLE_ROWS]
-
-    def log(self, metrics: Metrics) -> None:
-        record, self._next = self._next, _Record()
-        record.step = int(metrics["step"] or 0)
+    def log(self, metrics: Metrics, groups: list[Group], advantages: list[list[float]]) -> None:
+        step = int(metrics["step"] or 0)
+        record = _Record(step)
+        if groups and (step - 1) % -(-self._config.steps // _MOST_TABLES) == 0:
+            record.table = _table(step, groups, advantages)
         record.scalars = {name: value for name, value in metrics.items() if value is not None}
         # Both group their panels by what comes before a slash, which Megatron's names lack.
         record.scalars |= {
@@ -86,7 +74,11 @@ class Dashboards:
             for name in names
             if name in record.scalars and "/" not in name.removeprefix("rl/")
         }
-        record.histograms = {name: values for name, values in record.histograms.items() if values}
+        histograms = {
+            "rewards_hist": [t.reward for group in groups for t in group.trajectories if t.reward is not None],
+            "advantages_hist": [advantage for group in advantages for advantage in group],
+        }
+        record.histograms = {name: values for name, values in histograms.items() if values}
         for thread, records, _ in self._senders:
             if thread.is_alive():
                 records.put(record)
@@ -98,7 +90,7 @@ class Dashboards:
             try:
                 send(iter(records.get, None))
             except Exception as error:  # whatever it is, the metrics are safe on disk
-                self._folder.display.warn(f"{name} failed, and training goes on without it: {error}")
+                self._warn(f"{name} failed, and training goes on without it: {error}")
 
         thread = threading.Thread(target=send_all, name=name, daemon=True)
         if_unfinished = f"{name} did not finish; its files are in {self._folder.path}{remedy}"
@@ -151,6 +143,15 @@ class Dashboards:
                 for name, values in record.histograms.items():
                     writer.add_histogram(name, torch.tensor(values), record.step)
                 writer.flush()
+
+
+def _table(step: int, groups: list[Group], advantages: list[list[float]]) -> list[list[Any]]:
+    shown = sorted(zip(groups, advantages, strict=True), key=lambda pair: not any(pair[1]))
+    return [
+        [step, group.env, group.task_id, episode.reward, advantage, episode.end_reason, _text(episode.messages)]
+        for group, its_advantages in shown[:2]
+        for episode, advantage in zip(group.trajectories, its_advantages, strict=True)
+    ][:_MOST_TABLE_ROWS]
 
 
 def _text(messages: list[dict[str, Any]]) -> str:

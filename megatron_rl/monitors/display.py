@@ -8,8 +8,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from megatron_rl.monitors.statistics import Metrics
+from megatron_rl.monitors.advice import Advisor
 from rl_base.runtime.terminal import printable
+from rollout.metrics import Metrics
 from rollout.shortening import both_ends
 from rollout.trajectory import Group
 
@@ -26,7 +27,7 @@ class Display:
             *columns, console=self._console, transient=True, refresh_per_second=2, disable=not self._console.is_terminal
         )
         self._task = self._progress.add_task("loading", total=steps)
-        self._steps = steps
+        self._steps, self._advisor = steps, Advisor()
         self._recent_ends: collections.deque[float] = collections.deque(maxlen=20)
 
     def __enter__(self) -> Self:
@@ -47,6 +48,11 @@ class Display:
 
     def show_phase(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
+
+    def log(self, metrics: Metrics, groups: list[Group], advantages: list[list[float]]) -> None:
+        self.show_step(metrics)
+        for warning in self._advisor.warnings(metrics):
+            self.warn(warning)
 
     def show_step(self, metrics: Metrics) -> None:
         step = int(metrics["step"] or 0)

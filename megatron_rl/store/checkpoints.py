@@ -9,19 +9,29 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
 from megatron_rl.config import Config
-from megatron_rl.launch.rollout_worker import Batch
 from rl_base.devices.names import Precision
 from rl_base.runtime.errors import InputError, RunFailed
+from rollout.compact import CompactGroup
+from rollout.source import Batch
 
 FORMAT = 2  # format 1 has no `checksums` or `chat_template`, and its holdouts are by row
 _STATE, _MANIFEST = "state.json", "manifest.json"
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    """A step that was generated but not yet trained on. The weights that generated it may be gone."""
+
+    step: int
+    groups: list[CompactGroup]
+    metrics: dict[str, int | float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,9 +44,15 @@ class RunState:
     config: dict[str, Any]
     precision: Precision  # what `auto` came to
     fingerprints: dict[str, str]
-    owed: list[Batch]  # later steps' groups, which earlier weights generated
+    owed: list[SavedStep]
     checksums: dict[str, int] = field(default_factory=dict)  # of the model's files and the trainer's plug-ins
     chat_template: str | None = None  # the text of `inference.chat_template`
+
+    def after(self, step: int, ready: list[Batch]) -> Self:
+        return replace(self, step=step, owed=[SavedStep(it.step, it.groups, it.metrics) for it in ready if it.step])
+
+    def ready_steps(self) -> list[Batch]:
+        return [Batch(it.step, it.groups, it.metrics) for it in self.owed]
 
 
 class Checkpoints:
@@ -92,7 +108,7 @@ def read_state(checkpoint: Path, verify: bool = True) -> RunState:
         if manifest["format"] <= FORMAT:
             for name, crc in manifest["crc32"].items() if verify else ():
                 if checksum(checkpoint / name) != crc:
-                    raise InputError(f"{name} is not as it was written")
+                    raise ValueError(f"{name} is not as it was written")
             return TypeAdapter(RunState).validate_json((checkpoint / _STATE).read_bytes())
     except (OSError, ValueError, KeyError, TypeError) as error:
         earlier = [path.name for path in list_checkpoints(checkpoint.parent) if path.name < checkpoint.name]

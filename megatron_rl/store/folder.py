@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config import Config, dump_config
-from megatron_rl.monitors.display import Display
-from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.store.checkpoints import Checkpoints, RunState, flush
-from megatron_rl.store.records import DamagedFile, describe_gap, read_metrics, write_whole, writing
+from megatron_rl.store.model_files import Files
+from megatron_rl.store.records import describe_gap, read_metrics, write_whole, writing
 from megatron_rl.store.resuming import check_settings, pinned
-from megatron_rl.store.transcripts import evaluation_path, format_groups, read_groups, rollouts_path
+from megatron_rl.store.transcripts import evaluation_path, format_pieces, rollouts_path
+from megatron_rl.store.writer import BackgroundWriter
+from rl_base.devices.names import Precision
 from rl_base.runtime.errors import InputError
+from rollout.metrics import Metrics
 from rollout.trajectory import Group
 
 FORMAT = 1
@@ -25,16 +27,16 @@ _SIGNS_OF_A_RUN = ("metrics.jsonl", "run.json")
 
 
 class RunFolder:
-    def __init__(self, config: Config, display: Display) -> None:
+    """Transcripts and metrics are written on a thread, in the order given: a step's file is there before its line."""
+
+    def __init__(self, config: Config) -> None:
         """Reads what an earlier run left, and raises InputError where this one cannot follow it. Changes nothing."""
-        self.path, self.display = config.output_dir.expanduser().absolute(), display
+        self.path = config.output_dir.expanduser().absolute()
         self.checkpoints = Checkpoints(config)
         self.resumed = self.checkpoints.newest_state()
         self.config = pinned(config, self.resumed)
         if self.resumed:
             check_settings(self.config, self.resumed, self.checkpoints.path(self.resumed.step))
-            if gap := describe_gap(self.path, self.resumed.step):
-                display.warn(gap)
         elif (self.path / "hf").exists():
             raise InputError(f"{self.path} holds a finished run with no checkpoint: choose another output_dir")
         elif (self.path / "config.yaml").exists() and not any((self.path / name).exists() for name in _SIGNS_OF_A_RUN):
@@ -44,13 +46,32 @@ class RunFolder:
         today = self.resumed.template_date if self.resumed else datetime.date.today()
         self.template_date = config.inference.template_date or today
         self.last_metrics: Metrics = {}
-        self.phase = "idle"
+        self.gap = describe_gap(self.path, self.start_step) if self.resumed else None  # in words, for a warning
+        self._writer = BackgroundWriter()
+
+    def starting_state(
+        self, precision: Precision, fingerprints: dict[str, str], checksums: dict[str, int], model_files: Files
+    ) -> RunState:
+        """What every checkpoint from here on says of the run."""
+        own_template = self.config.inference.chat_template
+        return RunState(
+            step=self.start_step,
+            run_id=self.run_id,
+            template_date=self.template_date,
+            config=self.config.model_dump(mode="json"),
+            precision=precision,
+            fingerprints=fingerprints,
+            owed=[],
+            checksums=checksums,
+            chat_template=model_files["chat_template.jinja"].decode() if own_template else None,
+        )
 
     def rewind(self) -> None:
         """Drops the records of steps that no checkpoint holds, since they are about to be redone."""
         for name in ("rollouts", "eval"):
             for path in (self.path / name).glob("step_*.jsonl"):
-                if not self.resumed or int(path.stem.removeprefix("step_")) > self.start_step:
+                step = path.stem.removeprefix("step_")
+                if step.isdecimal() and (not self.resumed or int(step) > self.start_step):
                     path.unlink()
         kept = [row for row in read_metrics(self.path) if row["step"] <= self.start_step] if self.resumed else []
         self.last_metrics = next((row for row in kept if row["step"] == self.start_step), {})
@@ -62,45 +83,49 @@ class RunFolder:
             self.path / "run.json", json.dumps({"format": FORMAT, "id": self.run_id, **addresses}, indent=2) + "\n"
         )
 
-    def show_phase(self, phase: str) -> None:
-        self.phase = phase
+    def write_phase(self, phase: str) -> None:
         with writing(path := self.path / "phase"):
             path.write_text(phase)
-        self.display.show_phase(phase)
 
     def write_rollouts(self, step: int, groups: list[Group], advantages: list[list[float]]) -> None:
-        write_whole(rollouts_path(self.path, step), format_groups(groups, advantages, self.config.transcripts))
+        self._writer.wait()  # or steps would pile up in memory behind a slow disk
+        pieces = format_pieces(groups, advantages, self.config.transcripts)
+        self._writer.submit(lambda: write_whole(rollouts_path(self.path, step), pieces))
 
     def write_evaluation(self, step: int, groups: list[Group]) -> None:
         if groups:
-            write_whole(evaluation_path(self.path, step), format_groups(groups, None, self.config.transcripts))
-
-    def show_outcome(self) -> None:
-        paths = [evaluation_path(self.path, step) for step in (0, self.config.steps)]
-        try:
-            before, after = (read_groups(path) if path.exists() else [] for path in paths)
-        except DamagedFile as error:
-            self.display.warn(str(error))
-            before, after = [], []
-        first = next((row for row in read_metrics(self.path) if row["step"] == 0), {})
-        self.display.show_outcome(first, self.last_metrics, before, after)
-        self.display.say(f"\nDone. The model is in {self.config.output_dir / 'hf'}")
-
-    def save(self, state: RunState, save_tensors: Callable[[Path], None]) -> None:
-        with writing(metrics := self.path / "metrics.jsonl"):
-            if metrics.exists():
-                flush(metrics)  # or a power cut could leave them behind the checkpoint
-        self.checkpoints.save(state, save_tensors)
+            pieces = format_pieces(groups, None, self.config.transcripts)
+            self._writer.submit(lambda: write_whole(evaluation_path(self.path, step), pieces))
 
     def write_metrics(self, metrics: Metrics) -> None:
         """Replaces the last line where that is of the same step."""
         row = {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
         if self.last_metrics.get("step") == row["step"]:
-            self._replace_metrics([*read_metrics(self.path)[:-1], row])
+            self._writer.submit(lambda: self._replace_metrics([*read_metrics(self.path)[:-1], row]))
         else:
-            with writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
+            self._writer.submit(lambda: self._append_metrics(row))
         self.last_metrics = row
+
+    def check(self) -> None:
+        """Raises RunFailed where a write has failed."""
+        self._writer.check()
+
+    def wait_for_writes(self) -> None:
+        self._writer.wait()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def save(self, state: RunState, save_tensors: Callable[[Path], None]) -> None:
+        self._writer.wait()  # a resume does not write the records of the checkpoint's steps again
+        with writing(metrics := self.path / "metrics.jsonl"):
+            if metrics.exists():
+                flush(metrics)  # or a power cut could leave them behind the checkpoint
+        self.checkpoints.save(state, save_tensors)
+
+    def _append_metrics(self, row: Metrics) -> None:
+        with writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
 
     def _replace_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_whole(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -57,13 +57,14 @@ def writing(path: Path) -> Iterator[None]:
         raise RunFailed(f"{path} could not be written: {error.strerror or error}") from error
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | Iterable[str]) -> None:
     """A reader sees the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         with writing(path):
             path.parent.mkdir(exist_ok=True)
-            draft.write_text(text, encoding="utf-8")
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines([text] if isinstance(text, str) else text)
             os.replace(draft, path)
     finally:
         with suppress(OSError):

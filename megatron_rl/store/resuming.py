@@ -1,5 +1,6 @@
 """What has to stay the same for a run to go on from a checkpoint: its settings, its model and its files."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from rl_base.models.files import hub_commit
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import source_file
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _WEIGHTS = "the model's weights"
 # These may differ on resume: they say how far, how fast or where the run goes, not what it computes.
 _FREE_KEYS = (
@@ -26,7 +28,7 @@ _FREE_KEYS = (
 def pinned(config: Config, resumed: RunState | None) -> Config:
     """Fixes what the hub or the hardware could decide differently another time. A resume keeps what it began with."""
     commit = resumed.config.get("revision") if resumed else None
-    if config.revision or not commit:
+    if not commit or _COMMIT.fullmatch(config.revision or ""):  # a branch or a tag may have moved since
         commit = hub_commit(config.model, config.revision)
     precision = resumed.precision if resumed and config.precision == "auto" else config.precision
     return config.model_copy(update={"revision": commit, "precision": precision})

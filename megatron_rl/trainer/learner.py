@@ -10,7 +10,6 @@ import torch
 from megatron_rl.algorithm.episodes import Advantages
 from megatron_rl.config import Config
 from megatron_rl.memory.plan import plan_for
-from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.trainer.backend.model import TreeGPT
 from megatron_rl.trainer.backend.policy import LossFunction, Policy, run_batches
 from megatron_rl.trainer.backend.weights import gather_weights, load_weights
@@ -20,6 +19,7 @@ from megatron_rl.trainer.step_loss import StepLoss
 from rl_base.models.architecture import Architecture
 from rl_base.models.weight_files import WeightFiles
 from rl_base.runtime.errors import RunFailed
+from rollout.metrics import Metrics
 from rollout.trajectory import Group
 
 

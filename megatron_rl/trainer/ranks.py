@@ -1,6 +1,5 @@
-"""Rank 0 runs the loop. Whatever needs all ranks, it first tells the others to do as well."""
+"""The trainer as the loop sees it. Rank 0 runs the loop, and first tells the other ranks whatever needs them all."""
 
-import datetime
 import os
 import signal
 import time
@@ -9,66 +8,39 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from inference_server.engine.bucket import allocate_on_gpu
-from inference_server.engine.commands import Commit
-from inference_server.launch import Launch, RemoteCoordinator
-from inference_server.replicas import Replicas, anonymous_memory
-from inference_server.weight_sink import WeightSink
+from inference_server.service import RemoteCoordinator, Replicas, join_engines
+from inference_server.weight_sink import WeightSink, allocate_gpu_buffer
 from megatron_rl.config import Config
 from megatron_rl.config.hosts import engine_settings
 from megatron_rl.memory.advice import trainer_advice
 from megatron_rl.memory.plan import plan_for
-from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.trainer.backend.world import data_parallel_rank, megatron_world
 from megatron_rl.trainer.learner import Learner
+from megatron_rl.trainer.rank_commands import (
+    BeginUpdate,
+    Channel,
+    Finish,
+    FinishUpdate,
+    Gather,
+    Load,
+    Save,
+    StartEngines,
+)
 from megatron_rl.trainer.rank_watch import RankWatch
-from rl_base.devices.collectives import broadcast_frame
+from megatron_rl.trainer.shares import Share
 from rl_base.devices.hardware import choose_device, choose_dtype, share_cores
 from rl_base.devices.memory import OutOfMemory, explaining_out_of_memory, keep_freed_memory
 from rl_base.devices.names import Precision
 from rl_base.models.architecture import Architecture
-from rl_base.runtime.codec import Codec
 from rl_base.runtime.errors import RunFailed
 from rl_base.runtime.processes import ChildFailed, Supervisor
+from rollout.metrics import Metrics
 from rollout.trajectory import Group
 
-
-@dataclass(frozen=True)
-class StartEngines:
-    coordinator: RemoteCoordinator
-
-
-@dataclass(frozen=True)
-class Update:
-    step: int
-    groups: list[Group]
-    advantages: list[list[float]]
-
-
-@dataclass(frozen=True)
-class Gather:
-    commit: Commit | None = None  # with one, each host's first rank hands the weights to that host's engines
-    compare: bool = False
-
-
-@dataclass(frozen=True)
-class Save:
-    folder: str
-
-
-@dataclass(frozen=True)
-class Load:
-    folder: str
-
-
-@dataclass(frozen=True)
-class Finish:
-    pass
+Weights = Iterator[tuple[str, torch.Tensor]]  # under their Hugging Face names
 
 
 @dataclass(frozen=True)
@@ -79,66 +51,74 @@ class RankLaunch:
     rendezvous: Path | None  # a file that local ranks share; None under torchrun, and for one rank alone
 
 
-_CODEC: Codec[Any] = Codec(StartEngines | Update | Gather | Save | Load | Finish)
-
-
 class Ranks:
+    """Between two calls every other rank waits for a command, so any call may follow any other."""
+
     def __init__(self, launch: RankLaunch, cleanup: ExitStack) -> None:
         config, world_size = launch.config, launch.config.parallel.world_size
-        self._launch, self._cleanup, self._alone = launch, cleanup, world_size == 1
+        self._launch, self._cleanup, self.has_other_ranks = launch, cleanup, world_size > 1
         self._local_rank = int(os.environ.get("LOCAL_RANK", launch.rank))
         self.device = choose_device(config.device, self._local_rank)
         self.dtype = choose_dtype(config.precision, self.device)
         self.precision: Precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        self.sender: WeightSink | None = None
         self._plan = plan_for(config, Architecture.read(launch.model_folder), self.device, self.dtype)
+        self.needs_released = self._plan.release  # what the engines must give back before `begin_update`
         keep_freed_memory(self.device)
         with self._phase("start"):
             self._gpu_buffer = self._claim_gpu() if self.device.type == "cuda" else None
         share_cores(world_size // config.parallel.pipeline if launch.rendezvous else 1)  # stages mostly take turns
-        rendezvous = launch.rendezvous.as_uri() if launch.rendezvous else None if self._alone else "env://"
+        rendezvous = launch.rendezvous.as_uri() if launch.rendezvous else "env://" if self.has_other_ranks else None
         cleanup.enter_context(megatron_world(config.parallel, self.device, launch.rank, rendezvous))
         self.watch = RankWatch(launch.rank, world_size, config.faults.silent_seconds, rendezvous == "env://")
         cleanup.enter_context(self.watch)
-        # The other ranks wait here through whole rollouts. The watch ends that wait if a rank fails.
-        self._orders = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
+        self._channel = Channel()
+        self._data_ranks = self._channel.all_gather(data_parallel_rank())
         with self._phase("start"):
             self._learner = Learner(config, launch.model_folder, self.device, self.dtype)
-        dist.barrier(self._orders)  # the engines size their caches once all ranks have loaded
+        self._channel.barrier()  # the engines size their caches once all ranks have loaded
 
-    def attach_engines(self, replicas: Replicas) -> None:
-        self.sender = WeightSink(replicas, self.dtype, self.device, self._plan.cache_budget, self._gpu_buffer)
-        self._cleanup.callback(self.sender.close)
-        if replicas.launch.coordinator and not self._launch.rank:
-            self._share(StartEngines(replicas.launch.coordinator))
-        self.sender.wait_for_engines()
+    def open_sink(self, engines: Replicas) -> WeightSink:
+        """Gives this host's engines their share of the memory plan, and has the other hosts start theirs."""
+        sink = WeightSink(engines, self.dtype, self.device, self._plan.cache_budget, self._gpu_buffer)
+        self._cleanup.callback(sink.close)
+        if engines.launch.coordinator:
+            self._channel.tell(StartEngines(engines.launch.coordinator))
+        sink.wait_for_engines()
+        return sink
 
-    def update(self, order: Update, check: Callable[[], None], before_change: Callable[[], None]) -> Metrics:
-        self._share(order)
-        if release := self._plan.release:
-            if self.sender:
-                with suppress(ChildFailed):  # the next wait reports it, or restarts the engine
-                    self.sender.release(release)
-            dist.barrier(self._orders)  # no rank takes memory that an engine still holds
+    def begin_update(
+        self, step: int, groups: list[Group], advantages: list[list[float]], check: Callable[[], None]
+    ) -> None:
+        """All of the update up to the first change of weights. `check` may raise between micro-batches to end it."""
+        with self._phase("update", keeps_cache=True):
+            shares = self._learner.plan(groups, advantages)
+        self._channel.tell(BeginUpdate(step))
+        for data_rank, share in enumerate(shares):
+            if others := [rank for rank, its in enumerate(self._data_ranks) if rank and its == data_rank]:
+                self._channel.send(share.encode(), others)
+        own = shares[self._data_ranks[0]]
+        del shares, share
+        self._begin_update(step, own, check)
+
+    def finish_update(self, check: Callable[[], None] = lambda: None) -> Metrics:
+        self._channel.tell(FinishUpdate())
         with self._phase("update"):
-            share = self._learner.plan(order.groups, order.advantages)[data_parallel_rank()]
-            self._learner.begin_update(order.step, share, check)
-            before_change()
             metrics = self._learner.finish_update(check)
-            if release:
+            if self.needs_released:
                 self._learner.policy.release_gradients()
-        if release:
-            dist.barrier(self._orders)  # nor the other way round
+        if self.needs_released:
+            self._channel.barrier()  # no engine takes memory that a rank still holds
         return metrics
 
-    def publish(self, commit: Commit) -> None:
-        """Returns once every host's engines serve the trainer's weights."""
+    def send_weights(self, sink: WeightSink, version: int) -> None:
+        """Returns once every host's engines serve the trainer's weights. `sink` is this host's."""
+        sink.wait_for_engines()  # here, since the other ranks could time out inside the gather
         for compare in [False, True] if self._launch.config.trainer.verify_handoff else [False]:
-            self._hand_off(Gather(commit, compare))
+            self._hand_off(sink, Gather(version, compare))
 
     @contextmanager
-    def weights(self, order: Gather | None = None) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
-        self._share(order or Gather())
+    def weights(self, command: Gather | None = None) -> Iterator[Weights]:
+        self._channel.tell(command or Gather())
         weights = self._learner.weights()
         with self._phase("refit"):
             try:
@@ -146,33 +126,53 @@ class Ranks:
             finally:
                 deque(weights, 0)  # the other ranks gather to the end, even where the receiver has died
                 torch.cuda.empty_cache()  # before the barrier, after which the rollouts start
-                dist.barrier(self._orders)
+                self._channel.barrier()
 
     def save(self, folder: Path) -> None:
-        self._share(Save(str(folder)))
+        self._channel.tell(Save(str(folder)))
         with self._phase("checkpoint"):
             self._learner.policy.save(folder)
 
     def load(self, folder: Path) -> None:
-        self._share(Load(str(folder)))
+        self._channel.tell(Load(str(folder)))
         with self._phase("start"):
             self._learner.policy.load(folder)
 
     def finish(self) -> None:
-        self._share(Finish())
+        self._channel.tell(Finish())
         self.watch.stop()
 
-    def obey(self) -> None:
-        while not isinstance(order := _CODEC.decode(broadcast_frame(group=self._orders)), Finish):
-            if isinstance(order, StartEngines):
-                self._start_engines(order.coordinator)
-            elif isinstance(order, Update):
-                self.update(order, check=lambda: None, before_change=lambda: None)
-            elif isinstance(order, Gather):
-                self._hand_off(order)
-            else:
-                (self.save if isinstance(order, Save) else self.load)(Path(order.folder))
-        self.watch.stop()
+    def follow_commands(self) -> None:
+        """On the other ranks. Each further host's first rank has a sink, and uses it as the loop does rank 0's."""
+        sink = None
+        while True:
+            match command := self._channel.next_command():
+                case StartEngines(coordinator) if self._local_rank == 0:
+                    sink = self.open_sink(self._start_engines(coordinator))
+                case BeginUpdate(step):
+                    share = Share.decode(self._channel.receive())
+                    if sink and self.needs_released:
+                        with suppress(ChildFailed):  # the watch reports it
+                            sink.release(self.needs_released)
+                    self._begin_update(step, share)
+                    del share
+                case FinishUpdate():
+                    self.finish_update()
+                case Gather():
+                    self._hand_off(sink, command)
+                case Save(folder):
+                    self.save(Path(folder))
+                case Load(folder):
+                    self.load(Path(folder))
+                case Finish():
+                    self.finish()
+                    return
+
+    def _begin_update(self, step: int, share: Share, check: Callable[[], None] = lambda: None) -> None:
+        if self.needs_released:
+            self._channel.barrier()  # no rank takes memory that an engine still holds
+        with self._phase("update", keeps_cache=True):
+            self._learner.begin_update(step, share, check)
 
     def _claim_gpu(self) -> torch.Tensor | None:
         """Gives the hand-off's buffer on each host's first rank."""
@@ -180,36 +180,31 @@ class Ranks:
         if plan.shares_device and not plan.takes_turns and plan.fits:
             # Its allocator would otherwise keep growing into what the engine needs later.
             torch.cuda.set_per_process_memory_fraction(plan.trainer_limit / plan.capacity, self.device)
-        return None if self._local_rank or self._launch.config.replay else allocate_on_gpu(self.dtype, self.device)
+        return None if self._local_rank or self._launch.config.replay else allocate_gpu_buffer(self.dtype, self.device)
 
     @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
-        """Afterwards the GPU's freed memory is the engine's again."""
+    def _phase(self, name: str, keeps_cache: bool = False) -> Iterator[None]:
+        """Afterwards the GPU's freed memory is the engine's again, unless the phase goes on in a further call."""
         advice = trainer_advice(self._launch.config, name, self._plan.micro_batch_tokens)
         try:
             with explaining_out_of_memory("the trainer", name, advice):
                 yield
         except OutOfMemory as error:
             raise RunFailed(str(error)) from error
-        torch.cuda.empty_cache()
+        if not keeps_cache:
+            torch.cuda.empty_cache()
 
-    def _hand_off(self, order: Gather) -> None:
-        with self.weights(order) as weights:
-            if self.sender and order.commit:
-                self.sender.send(weights, order.commit.version, order.commit.recompute, order.compare)
+    def _hand_off(self, sink: WeightSink | None, command: Gather) -> None:
+        recompute = self._launch.config.rollout.partial_kv == "recompute"
+        with self.weights(command) as weights:
+            if sink and command.version is not None:
+                sink.send(weights, command.version, recompute, command.compare)
 
-    def _start_engines(self, coordinator: RemoteCoordinator) -> None:
-        if self._local_rank:
-            return
+    def _start_engines(self, coordinator: RemoteCoordinator) -> Replicas:
         config, supervisor = self._launch.config, self._cleanup.enter_context(Supervisor())
         model = (config.model, self._launch.model_folder, config.device, config.precision)
-        launch = Launch(*model, engine_settings(config), supervisor.folder, None, anonymous_memory(), coordinator)
         self.watch.child_failure = lambda: next((child.failure for child in supervisor.failed), None)
-        self.attach_engines(Replicas(supervisor, launch))
-
-    def _share(self, order: object) -> None:
-        if not self._alone and not self._launch.rank:
-            broadcast_frame(_CODEC.encode(order), self._orders)
+        return join_engines(supervisor, *model, engine_settings(config), coordinator)
 
 
 def start_ranks(config: Config, model_folder: Path, supervisor: Supervisor, cleanup: ExitStack) -> Ranks:
@@ -239,4 +234,4 @@ def follow(launch: RankLaunch) -> None:
         if not launch.rendezvous:  # torchrun signals all ranks, but rank 0 needs the others to save
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: None)
-        ranks.obey()
+        ranks.follow_commands()

@@ -6,9 +6,9 @@ import torch.distributed as dist
 
 from megatron_rl.algorithm.loss import METRICS, SampledTokens, token_losses
 from megatron_rl.config.schema import GrpoConfig
-from megatron_rl.monitors.statistics import Metrics
 from megatron_rl.trainer.backend.world import reports_results
 from megatron_rl.trainer.packing import PackedBatch, to_tensor
+from rollout.metrics import Metrics
 
 
 class StepLoss:

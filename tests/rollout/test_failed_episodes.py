@@ -5,9 +5,10 @@ import itertools
 
 import pytest
 
-from megatron_rl.launch.rollout_worker import CODEC, Batch
 from rollout import Group
 from rollout.health import TooManyUnscored, why_unscored
+from rollout.source import Batch
+from rollout.worker_process import CODEC
 from tests.rollout.mock_server import failure, last_text, tool_call
 from tests.rollout.test_agents import AGENT
 from tests.support.serving import MODEL, serve

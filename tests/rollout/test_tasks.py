@@ -7,14 +7,14 @@ import pyarrow.parquet
 import pytest
 
 from megatron_rl.algorithm.episodes import mini_batches
-from megatron_rl.config.schema import Config, GrpoConfig
-from megatron_rl.launch.rollout_worker import _collect
+from megatron_rl.config.schema import GrpoConfig
 from megatron_rl.monitors.statistics import rollout_metrics
 from rl_base.runtime.errors import InputError
 from rollout.collector import Collector
 from rollout.config import EvalConfig, RolloutConfig
 from rollout.environment_config import DatasetConfig
 from rollout.errors import TooManyUnscored
+from rollout.refills import collect_step
 from rollout.trajectory import Group, Trajectory, Turn
 from tests.rollout.mock_server import failure
 
@@ -124,9 +124,8 @@ def test_an_episode_that_a_token_limit_ends_between_replies_is_truncated(end_rea
 async def test_replaced_groups_count_in_the_reward_and_the_tokens(server, write, connected):
     server.script = lambda body, sample: "4" if len(server.requests) < 3 else ["4", "555"][sample]
     environment = {"train": str(write("one.jsonl", [{"question": "2 + 2?", "answer": 4}]))}
-    config = Config(model="m", environments=[environment], rollout={"prompts_per_step": 1}, grpo={"refills": 4})
     async with connected(environment) as collector:
-        batch = await _collect(collector, config, 1)
+        batch = await collect_step(collector, step=1, size=1, refills=4)
     metrics = rollout_metrics(1, batch.groups, [[1, -1]]) | batch.metrics
     assert metrics["mean_reward"] == metrics["dataset_mean_reward"] == metrics["reward/last_number"] == 5 / 6
     assert (metrics["tokens/generated"], metrics["rollout/count"], metrics["nonzero_groups_ratio"]) == (8, 2, 1)

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from megatron_rl import train
 from megatron_rl.store.checkpoints import read_state
 from megatron_rl.store.folder import read_metrics
 from rl_base.runtime.errors import RunFailed
@@ -72,4 +73,4 @@ def test_a_value_error_in_the_middle_of_a_run_is_a_failure_with_its_traceback(ba
     config = write_config(tmp_path, babbler, grpo={"custom_loss": "loss.py:loss"})
     (tmp_path / "loss.py").write_text("def loss(tokens):\n    return int('x')\n")
     with pytest.raises(RunFailed, match=r'loss\.py", line 2'):
-        train_here(config)
+        train(config)

@@ -10,7 +10,7 @@ import pytest
 
 from inference_server.engine.bucket import BUCKET_BYTES
 from megatron_rl.config import load_config
-from megatron_rl.launch.rollouts import Rollouts
+from megatron_rl.loop import Loop
 from megatron_rl.memory.plan import OVERHEAD, plan_memory
 from megatron_rl.trainer.ranks import Ranks
 from rl_base.models.architecture import Architecture
@@ -65,9 +65,11 @@ def counted_run(folder, model, *overrides, capacity=2**36):
     with pytest.MonkeyPatch.context() as patch, LiveTensors(logs[0]):
         patch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(ROOT), os.environ.get("PYTHONPATH", "")]))
         patch.setattr("megatron_rl.memory.plan.total_memory", lambda _: capacity)
-        phases = {"update": (Ranks, "update"), "refit": (Ranks, "publish"), "checkpoint": (Ranks, "save")}
-        spans = note_spans(patch, rollout=(Rollouts, "take"), **phases)
+        phases = {"rollout": (Loop, "_take"), "refit": (Ranks, "send_weights"), "checkpoint": (Ranks, "save")}
+        spans = note_spans(patch, begin=(Loop, "_make_room"), finish=(Ranks, "finish_update"), **phases)
+        patch.setattr(Loop, "_evaluate", lambda _: {})  # it has no tasks, and would count as the last rollout
         run = train_here(path, "device=cpu", *overrides)
+        spans["update"] = (spans.pop("begin")[0], spans.pop("finish")[1])
         plan = plan_memory(load_config(path, ["device=cpu", *overrides]), Architecture.read(model))
     return SimpleNamespace(run=run, plan=plan, peaks={name: peak_between(*it, *logs) for name, it in spans.items()})
 

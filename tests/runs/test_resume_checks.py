@@ -73,7 +73,14 @@ def test_a_resume_and_an_export_keep_the_commit_though_the_hub_has_moved_on(repl
     assert main(["export", str(run), str(tmp_path / "exported")]) == 0
     assert "<|im_start|>" in (tmp_path / "exported" / "chat_template.jinja").read_text()
     with pytest.raises(ValueError, match=f"revision was '{FIRST}' and is '{SECOND}'"):
-        replay("model=team/tiny", "steps=4", "revision=main")
+        replay("model=team/tiny", "steps=4", f"revision={SECOND}")
+
+
+def test_a_run_that_names_a_branch_resumes_on_its_commit_though_the_branch_has_moved(replay, hub):
+    replay("model=team/tiny", "revision=main")
+    hub.write_text(SECOND)
+    run = replay("model=team/tiny", "revision=main", "steps=3")
+    assert yaml.safe_load((run / "config.yaml").read_text())["revision"] == FIRST
 
 
 def test_the_revision_can_be_set(replay, hub):

@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
-from megatron_rl.launch.stopping import StopRequest
 from megatron_rl.store.checkpoints import find_checkpoint, read_state
 from megatron_rl.store.folder import read_metrics
 from rl_base.runtime.errors import Interrupted
+from rl_base.runtime.stopping import StopRequest
 from tests.support.training import hold, start_training, write_config
 
 

@@ -35,7 +35,7 @@ def fresh_user(tmp_path, monkeypatch):
 def dashboards(**settings):
     config = Config(model=".", output_dir="mine", environments=[{"type": "arithmetic"}], wandb=settings)
     config.output_dir.mkdir(exist_ok=True)
-    return Dashboards(config, RunFolder(config, Display(1)))
+    return Dashboards(config, RunFolder(config), Display(1).warn)
 
 
 def opened_with(**settings):
@@ -101,7 +101,7 @@ def test_the_steps_that_a_resume_redoes_reach_wandb(tmp_path, monkeypatch):
     monkeypatch.setattr(wandb, "init", resumed_after_step_4)
     with dashboards(mode="offline") as boards:
         for step in (3, 4, 5):
-            boards.log({"step": step, "mean_reward": step / 10})
+            boards.log({"step": step, "mean_reward": step / 10}, [], [])
     history = read_offline_history(tmp_path / "mine")
     assert [(row["step"], row["mean_reward"]) for row in history[1:]] == [(3, 0.3), (4, 0.4), (5, 0.5)]
     defined = [record.metric for record in read_records(tmp_path / "mine") if record.HasField("metric")]

@@ -13,12 +13,13 @@ from pydantic import TypeAdapter
 
 from inference_server import Generation
 from inference_server.transport.protocol import output_for
-from megatron_rl.launch.rollout_worker import CODEC, Batch
 from rollout.collector import Collector
 from rollout.config import EvalConfig, RolloutConfig
 from rollout.endpoint import Endpoint
 from rollout.episodes.recorder import Recorder
 from rollout.registry import parse_environment
+from rollout.source import Batch
+from rollout.worker_process import CODEC
 from tests.support.serving import MODEL
 
 AGENT = """

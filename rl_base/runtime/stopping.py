@@ -16,8 +16,8 @@ _FORWARDING_SECONDS = 0.5
 class StopRequest:
     def __init__(self) -> None:
         self.at_once = True  # while there is nothing to save
-        self.deferred = False  # while the weights are ahead of what a checkpoint could describe
-        self.orderly = False  # it stopped at such a moment, and not wherever a signal found it
+        self.orderly = False  # it stopped in `check`, and not wherever a signal found it
+        self._deferred = False
         self._signal_number: int | None = None
         self._first_ctrl_c: float | None = None
 
@@ -32,8 +32,17 @@ class StopRequest:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def deferred(self, when: bool = True) -> Iterator[None]:
+        """Within it `check` lets the run go on."""
+        outer, self._deferred = self._deferred, self._deferred or when
+        try:
+            yield
+        finally:
+            self._deferred = outer
+
     def check(self) -> None:
-        if self._signal_number and not self.deferred:
+        if self._signal_number and not self._deferred:
             self.orderly = True
             raise Interrupted(self._signal_number)
 

@@ -1,0 +1,55 @@
+"""What follows the loop: the export and the summary, or a word on what an early end leaves behind."""
+
+from megatron_rl.monitors.display import Display
+from megatron_rl.monitors.monitors import Monitors
+from megatron_rl.monitors.report.page import write_report
+from megatron_rl.store.export import export_step, exported_step
+from megatron_rl.store.folder import RunFolder
+from megatron_rl.store.model_files import Files
+from megatron_rl.store.records import DamagedFile, read_metrics
+from megatron_rl.store.transcripts import evaluation_path, read_groups
+from megatron_rl.store.unscored import unscored_environments
+from megatron_rl.trainer.ranks import Ranks
+from rl_base.runtime.errors import RunFailed
+
+
+def export_model(trainer: Ranks, model_files: Files, folder: RunFolder, monitors: Monitors) -> None:
+    """Raises RunFailed where an environment was never scored, but first keeps what the others trained."""
+    config = folder.config
+    folder.wait_for_writes()
+    failures = unscored_environments(config, folder.path)
+    if len(failures) < len(config.environments):
+        with monitors.phase("export"), trainer.weights() as weights:
+            export_step(weights, model_files, folder.run_id, config.steps, folder.path / "hf")
+    if failures:
+        raise RunFailed("\n".join(failures))
+
+
+def show_outcome(folder: RunFolder, display: Display) -> None:
+    paths = [evaluation_path(folder.path, step) for step in (0, folder.config.steps)]
+    try:
+        before, after = (read_groups(path) if path.exists() else [] for path in paths)
+    except DamagedFile as error:
+        display.warn(str(error))
+        before, after = [], []
+    first = next((row for row in read_metrics(folder.path) if row["step"] == 0), {})
+    display.show_outcome(first, folder.last_metrics, before, after)
+    display.say(f"\nDone. The model is in {folder.config.output_dir / 'hf'}")
+
+
+def warn_of_stale_export(folder: RunFolder, display: Display) -> None:
+    exported, reached = folder.path / "hf", folder.last_metrics.get("step")
+    step = exported_step(exported)
+    if exported.exists() and reached != (folder.start_step if step is None else step):
+        display.warn(
+            f"{exported} is stale: it holds {'an earlier end of this run' if step is None else f'step {step}'}, "
+            f"and the run has reached step {reached}. `megatron-rl export` makes a model of the newest checkpoint"
+        )
+
+
+def report(folder: RunFolder, display: Display) -> None:
+    try:
+        if folder.last_metrics:
+            display.say(f"The report is {write_report(folder.path)}")
+    except (OSError, ValueError, RunFailed) as error:
+        display.warn(f"there is no report: {error}")

@@ -1,0 +1,54 @@
+"""The rollout source of an ordinary run: a child process that plays the episodes and grades them."""
+
+import itertools
+
+import zmq
+
+from rl_base.runtime.errors import InputError
+from rl_base.runtime.processes import Supervisor
+from rollout.source import Batch
+from rollout.worker_process import CODEC, Collect, Refused, WorkerLaunch, WorkerSettings
+
+__all__ = ["LocalWorker", "WorkerSettings"]
+
+
+class LocalWorker:
+    """A `RolloutSource`. Its death shows in `supervisor`, which whoever waits for it has to check."""
+
+    def __init__(self, supervisor: Supervisor, settings: WorkerSettings) -> None:
+        """Returns once the tasks and the user's code are loaded, and raises InputError where that fails."""
+        self._supervisor, self._settings, self._starts = supervisor, settings, itertools.count()
+        self.fingerprints = self.start()
+
+    def request(self, step: int | None) -> None:
+        # A PAIR whose peer has died cannot send. After a restart the caller asks again.
+        if self._socket.poll(0, zmq.POLLOUT):
+            self._socket.send(CODEC.encode(Collect(step)), zmq.NOBLOCK)
+
+    def receive(self, seconds: float) -> Batch | None:
+        return CODEC.decode(self._socket.recv()) if self._socket.poll(round(seconds * 1000)) else None
+
+    def start(self) -> dict[str, str]:
+        """A new process, which knows of no request. Gives the fingerprints of the files that it read."""
+        address = f"ipc://{self._supervisor.folder}/rollouts-{next(self._starts)}"
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.set_hwm(0)
+        self._socket.bind(address)
+        launch = WorkerLaunch(self._settings, address)
+        self._process = self._supervisor.spawn("rollout", "rollout.worker_process:main", launch)
+        while not self._socket.poll(100):
+            self._supervisor.check()
+        answer = CODEC.decode(self._socket.recv())
+        if isinstance(answer, Refused):
+            raise InputError(answer.reason)
+        return answer.fingerprints
+
+    def kill(self) -> None:
+        """Ends the process at once, and drops what it has sent."""
+        if self._process in self._supervisor.children:
+            self._supervisor.stop(self._process, seconds=0)
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()

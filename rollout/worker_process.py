@@ -1,0 +1,94 @@
+"""The process in which environments and graders run, and what it says to its parent. `worker.py` starts it."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import zmq.asyncio
+
+from rl_base.runtime.codec import Codec
+from rl_base.runtime.errors import InputError, RunFailed
+from rl_base.runtime.supervised import WATCHDOG
+from rl_base.runtime.terminal import log_to_terminal
+from rollout.collector import Collector
+from rollout.config import EvalConfig, RolloutConfig
+from rollout.refills import collect_step
+from rollout.registry import EnvironmentConfig
+from rollout.source import EVALUATION, Batch
+
+_STALL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    environments: list[EnvironmentConfig]
+    rollout: RolloutConfig
+    evaluation: EvalConfig
+    seed: int
+    steps: int  # the run's length, for rewards that read it
+    refills: int  # times that a group without spread is replaced
+    url: str  # of the model's server, which need not be up before the first request
+    api_key: str | None = None
+    resumed: dict[str, str] | None = None  # the fingerprints in the checkpoint that the run goes on from
+
+
+@dataclass(frozen=True)
+class WorkerLaunch:
+    settings: WorkerSettings
+    address: str
+
+
+@dataclass(frozen=True)
+class Loaded:
+    fingerprints: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A data file or the user's code could not be loaded."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    step: int | None
+
+
+CODEC: Codec[Any] = Codec(Loaded | Refused | Collect | Batch)
+
+
+def main(launch: WorkerLaunch) -> None:
+    log_to_terminal("warning")
+    try:
+        asyncio.run(_work(launch.settings, launch.address))
+    except ExceptionGroup as errors:
+        if isinstance(first := errors.exceptions[0], RunFailed):
+            raise first from None
+        raise
+
+
+async def _work(settings: WorkerSettings, address: str) -> None:
+    parent = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+    parent.connect(address)
+    try:
+        sections = (settings.environments, settings.rollout, settings.evaluation)
+        collector = Collector(*sections, settings.seed, settings.steps, settings.resumed)
+    except InputError as error:
+        await parent.send(CODEC.encode(Refused(str(error))))
+        await parent.recv()  # never comes: the parent ends this process
+        raise
+    await parent.send(CODEC.encode(Loaded(collector.fingerprints())))
+
+    async def answer(request: Collect) -> None:
+        if request.step is None:
+            batch = Batch(EVALUATION, await collector.evaluate())
+        else:
+            batch = await collect_step(collector, request.step, settings.rollout.prompts_per_step, settings.refills)
+        await parent.send(CODEC.encode(batch))
+
+    async with collector.connect(settings.url, settings.api_key), asyncio.TaskGroup() as tasks:
+        while True:
+            WATCHDOG.expect_progress(_STALL_SECONDS)
+            if await parent.poll(1000):
+                tasks.create_task(answer(CODEC.decode(await parent.recv())))
