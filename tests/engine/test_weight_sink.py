@@ -22,7 +22,7 @@ PROMPT = [1, 2, 3]
 # The engine finds this many bytes free, whatever the machine has.
 FREE_MEMORY = """
 import os, sys
-if "inference_server.engine.process:main" in sys.orig_argv:
+if "inference_server.engine.process:main" in " ".join(sys.orig_argv):
     from inference_server.engine import runner
     runner.free_memory = lambda _: int(os.environ["FREE_BYTES"])
 """

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 # Put in a sitecustomize.py, this counts in a run's engine process.
 IN_ENGINE = """
 import sys
-if "inference_server.engine.process:main" in sys.orig_argv:
+if "inference_server.engine.process:main" in " ".join(sys.orig_argv):
     from tests.support.live_tensors import LiveTensors
     LiveTensors({log!r}, ignored_size={bucket}).__enter__()
 """
