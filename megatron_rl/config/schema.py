@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from inference_server.config import InferenceConfig
 from rl_base.devices.names import Device, Precision
-from rl_base.models.architecture import KNOWN_OPTIONS
+from rl_base.models.options import KNOWN_OPTIONS
 from rl_base.runtime.errors import InputError
 from rl_base.runtime.plugins import ObjectReference, excuse_missing, resolve_path
 from rollout.config import EvalConfig, RolloutConfig

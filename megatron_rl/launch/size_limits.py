@@ -8,7 +8,6 @@ from rl_base.runtime.errors import InputError
 MAX_EPISODES = 2**20  # in a step or an evaluation; the training server queues no more requests
 MAX_TOKENS = 2**31 - 1
 MAX_RANKS = 2**16
-MAX_LAYERS = 1024
 MAX_HEADS = 4096
 MAX_CONTEXT = 2**24  # beyond it, float32 cannot tell positions apart
 
@@ -16,7 +15,6 @@ MAX_CONTEXT = 2**24  # beyond it, float32 cannot tell positions apart
 def check_sizes(config: Config, shape: Architecture) -> None:
     rollout, evaluation, inference = config.rollout, config.eval, config.inference
     limits = [
-        ("the number of layers", shape.layers, MAX_LAYERS),
         ("the number of attention heads", shape.heads, MAX_HEADS),
         ("the model's max_position_embeddings", shape.max_context, MAX_CONTEXT),
         ("parallel: tensor x pipeline x data", config.parallel.world_size, MAX_RANKS),

@@ -1,6 +1,5 @@
 """The bytes that each part of a run takes in one process: the fullest trainer rank, or an engine's first."""
 
-import functools
 from dataclasses import dataclass
 
 from inference_server.engine.bucket import BUCKET_BYTES
@@ -48,7 +47,7 @@ class Sizes:
 
     @property
     def parameters(self) -> int:
-        return _parameters(self.shape)
+        return self.shape.parameters
 
     @property
     def weights(self) -> float:
@@ -113,7 +112,8 @@ class Sizes:
         shape, parallel = self.shape, self.config.parallel
         qkv = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         if parallel.tensor == parallel.pipeline == parallel.expert == 1:
-            return qkv * shape.hidden_size * self.itemsize  # all others are views
+            fused = (weight.rows.stop for weight in shape.weights if weight.first_row)
+            return max(qkv, 2 * max(fused, default=0)) * shape.hidden_size * self.itemsize  # all others are views
         rows = max(shape.vocab_size, 2 * shape.ffn_size, qkv)
         return (1 + (parallel.tensor > 1)) * rows * shape.hidden_size * self.itemsize
 
@@ -148,13 +148,8 @@ class Sizes:
     def _held(self, expert_ranks: int) -> float:
         """Parameters."""
         shape, parallel = self.shape, self.config.parallel
-        experts = 3 * shape.layers * shape.experts * shape.ffn_size * shape.hidden_size
+        experts = shape.expert_parameters
         layers = self.parameters - self._embeddings - experts + experts / expert_ranks
         stage = -(-shape.layers // parallel.pipeline) / shape.layers
         ends = shape.vocab_size * shape.hidden_size if parallel.pipeline > 1 else self._embeddings
         return (layers * stage + ends) / parallel.tensor
-
-
-@functools.cache
-def _parameters(shape: Architecture) -> int:
-    return shape.parameters

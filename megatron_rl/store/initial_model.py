@@ -31,9 +31,16 @@ def model_shape(config: Config) -> Architecture:
     if config.architecture is None:
         return Architecture.read(resolve_model(config.model, weights=False, revision=config.revision))
     try:
-        return Architecture.from_config(describe_model(config.model, config.architecture, config.revision))
+        shape = Architecture.from_config(describe_model(config.model, config.architecture, config.revision))
     except ValueError as error:
         raise InputError(f"architecture: {error}") from error
+    # transformers has defaults for these too, but they are those of some model with billions of weights.
+    sizes = ["hidden_size", "num_hidden_layers", "num_attention_heads"]
+    sizes += ["moe_intermediate_size" if shape.experts else "intermediate_size"]
+    sizes += ["num_experts"] if shape.experts and not config.architecture.get("num_local_experts") else []
+    if missing := [name for name in sizes if config.architecture.get(name) is None]:
+        raise InputError(f"architecture: {missing[0]!r} is missing")
+    return shape
 
 
 def initial_model(config: Config) -> Path:
@@ -88,9 +95,15 @@ def _random_weights(shape: Architecture, spread: float, seed: int) -> Iterator[t
     import torch
 
     generator = torch.Generator().manual_seed(seed)
-    for name, size in shape.weight_shapes().items():
-        if len(size) == 1:
-            yield name, torch.zeros(size) if name.endswith("bias") else torch.ones(size)
+    # A seed's weights depend on the order of the draws, in which queries, keys and values end each layer.
+    ordered = sorted(shape.weights, key=lambda it: (-1 if it.layer is None else it.layer, it.fused_into == "qkv"))
+    shapes = shape.weight_shapes()
+    for weight in ordered:
+        if weight.first_row:  # its tensor was drawn whole
+            continue
+        size = shapes[weight.name]
+        if weight.kind in ("norm", "bias"):
+            yield weight.name, torch.ones(size) if weight.kind == "norm" else torch.zeros(size)
         else:
-            depth = 2 * shape.layers if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-            yield name, torch.randn(size, generator=generator) * spread / depth**0.5
+            depth = 2 * shape.layers if weight.split == 1 else 1  # the ranks' products are summed into the stream
+            yield weight.name, torch.randn(size, generator=generator) * spread / depth**0.5

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from inference_server.config import InferenceConfig
+from rl_base.models.families import FAMILIES
 from rl_base.models.files import find_files
 
 Files = dict[str, bytes]  # by their path within the model's folder
@@ -16,10 +17,8 @@ _TOKENIZER = ("*token*", "*.model", "tekken.json", "vocab.*", "merges.txt", *_TE
 
 def copied_files(source: Path, description: dict[str, Any]) -> Files:
     """Those of `source`, with `description` as config.json."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     # Servers choose their implementation by this name.
-    classes = description.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[description["model_type"]]]
+    classes = description.get("architectures") or [FAMILIES[description["model_type"]].model_class]
     config = description | {"architectures": classes}
     return _read(source, "generation_config.json", *_TOKENIZER) | {"config.json": to_json(config)}
 

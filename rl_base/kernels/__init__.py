@@ -8,7 +8,7 @@ import functools
 
 import torch
 
-from rl_base.kernels.dense_layers.reference import DenseLayer
+from rl_base.kernels.dense_layers.reference import DenseLayer, Layers
 from rl_base.kernels.interface import Kernels, with_forms
 from rl_base.kernels.matmul.reference import Matrix
 from rl_base.kernels.native.library import Library, load_library
@@ -22,6 +22,7 @@ __all__ = [
     "DenseLayer",
     "Kernels",
     "LayerCache",
+    "Layers",
     "Matrix",
     "SoftmaxGradient",
     "StepBatch",

@@ -1,20 +1,27 @@
-"""Rotary position angles, which engine and trainer must compute alike."""
+"""Rotary position tables, which engine and trainer must compute alike."""
 
-import math
+import functools
 
 import torch
 
 from rl_base.models.architecture import Architecture
+from rl_base.models.specs import Rope
 
 
-def rope_frequencies(architecture: Architecture) -> torch.Tensor:
-    """Radians per position for each of a head's `head_dim / 2` pairs, in fp32."""
-    exponents = torch.arange(0, architecture.head_dim, 2, dtype=torch.float32) / architecture.head_dim
-    frequencies = 1.0 / architecture.rope_theta**exponents
-    scaling = architecture.rope_scaling
-    if scaling is None:
-        return frequencies
-    # Llama 3 slows the pairs that turn rarely within the original context, and blends in between.
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-    return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+def layer_rotations(architecture: Architecture, positions: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
+    """For each layer, fp32 [positions, rotated dimensions]: cosines, then sines. Layers alike share one table."""
+    ropes = [layer.mixer.rope for layer in architecture.layer_specs]
+    tables = {rope: _rotations(rope, positions).to(device) for rope in set(ropes)}
+    return [tables[rope] for rope in ropes]
+
+
+def _rotations(rope: Rope | None, positions: torch.Tensor) -> torch.Tensor:
+    if rope is None:
+        return positions.new_empty(len(positions), 0, dtype=torch.float32)
+    angles = torch.outer(positions.float(), _frequencies(rope, positions.device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
+
+
+@functools.cache  # a copy to a GPU would wait for it in each micro-batch
+def _frequencies(rope: Rope, device: torch.device) -> torch.Tensor:
+    return torch.tensor(rope.frequencies, dtype=torch.float32, device=device)

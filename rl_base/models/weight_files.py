@@ -1,14 +1,15 @@
 """Reads a model's safetensors files, one tensor at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from rl_base.models.architecture import EMBEDDING, OUTPUT, Architecture
+from rl_base.models.architecture import Architecture
+from rl_base.models.specs import Weight
 from rl_base.runtime.errors import InputError
 
 
@@ -29,16 +30,17 @@ class WeightFiles:
     """
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._stored = stored = {name: part for tensor in _tensors(folder) for name, part in _weights_in(tensor)}
-        if architecture.tied_output and OUTPUT in stored:
-            if EMBEDDING in stored and not torch.equal(self[OUTPUT], self[EMBEDDING]):
-                raise InputError(f"{folder}: tie_word_embeddings is set, but {OUTPUT} differs from {EMBEDDING}")
-            stored.setdefault(EMBEDDING, stored.pop(OUTPUT))
-        expected = architecture.weight_shapes()
+        family, expected = architecture.family, architecture.weight_shapes()
+        self._stored = stored = dict(_under_usual_names(_tensors(folder), architecture))
+        embedding, output = family.names["embedding"], family.names["output"]
+        if architecture.tied_output and output in stored:
+            if embedding in stored and not torch.equal(self[output], self[embedding]):
+                raise InputError(f"{folder}: tie_word_embeddings is set, but {output} differs from {embedding}")
+            stored.setdefault(embedding, stored.pop(output))
         for name in sorted(expected.keys() | stored.keys()):
             found = stored[name].shape if name in stored else "no such weight"
             wanted = expected.get(name, "no such weight")
-            if found != wanted and not name.endswith("rotary_emb.inv_freq"):
+            if found != wanted and not name.endswith(family.buffers):
                 origin = f" (from {stored[name].key})" if name in stored and stored[name].key != name else ""
                 raise InputError(
                     f"{folder}: for {name} the files have {found}{origin}, and config.json implies {wanted}"
@@ -48,6 +50,10 @@ class WeightFiles:
         stored = self._stored[name]
         with safe_open(stored.path, "pt") as file:
             return file.get_slice(stored.key)[stored.index] if stored.index else file.get_tensor(stored.key)
+
+    def rows_of(self, weight: Weight) -> torch.Tensor:
+        """One weight of the table, which may be only part of its tensor."""
+        return self[weight.name][weight.rows]
 
 
 def _tensors(folder: Path) -> Iterator[_Stored]:
@@ -67,17 +73,22 @@ def _tensors(folder: Path) -> Iterator[_Stored]:
             raise InputError(f"{path} cannot be read: {error}") from error
 
 
-def _weights_in(tensor: _Stored) -> Iterator[tuple[str, _Stored]]:
-    # A model that was saved without its output layer has no prefix.
-    name = f"model.{tensor.key}" if tensor.key.startswith(("embed_tokens.", "layers.", "norm.")) else tensor.key
-    module, _, leaf = name.rpartition(".")
-    # Fused experts are stacked, each with its gate's rows before those of its up projection.
-    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(leaf)
-    if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
-        yield name, tensor
-        return
-    experts, rows, columns = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
-    for expert in range(experts):
-        for position, part in enumerate(parts):
-            index = (expert, slice(position * rows, (position + 1) * rows))
-            yield f"{module}.{expert}.{part}.weight", replace(tensor, shape=(rows, columns), index=index)
+def _under_usual_names(tensors: Iterable[_Stored], architecture: Architecture) -> Iterator[tuple[str, _Stored]]:
+    family = architecture.family
+    stacks: dict[str, list[str]] = {}  # the names of the weights that each holds for every {expert}
+    for layer in range(architecture.layers):
+        for role, stack in family.stacked_names.items():
+            usual = family.names[role].format(layer=layer, expert="{expert}")
+            stacks.setdefault(stack.format(layer=layer), []).append(usual)
+    known = architecture.weight_shapes().keys() | stacks.keys()
+    for tensor in tensors:
+        name = family.base_prefix + tensor.key if family.base_prefix + tensor.key in known else tensor.key
+        parts = stacks.get(name)
+        if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
+            yield name, tensor
+            continue
+        experts, rows, columns = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
+        for expert in range(experts):
+            for position, part in enumerate(parts):
+                index = (expert, slice(position * rows, (position + 1) * rows))
+                yield part.format(expert=expert), replace(tensor, shape=(rows, columns), index=index)

@@ -7,7 +7,6 @@ import torch
 from inference_server import InvalidRequest, SamplingParams
 from inference_server.generation import ContextLengthExceeded
 from inference_server.transport.protocol import Failure, Submit, Welcome
-from rl_base.models.architecture import EMBEDDING
 from tests.support.engines import drain, expect_short_replies, generate, load_engine
 from tests.support.tiny_models import ARCHITECTURES, load_reference, reference_log_probs
 
@@ -180,7 +179,7 @@ def test_abort_frees_every_block(tiny_model):
 def test_non_finite_logits_fail_that_request_alone(tiny_model):
     engine = load_engine(tiny_model("qwen2"), num_blocks=8)
     [expected] = generate(engine, [1, 2, 3], temperature=0)
-    engine.model.write_weight(EMBEDDING, torch.full((1, 64), torch.nan), first_row=259)
+    engine.model.write_weight("model.embed_tokens.weight", torch.full((1, 64), torch.nan), first_row=259)
     for _ in range(2):  # the second time, the healthy request gets blocks that hold NaN
         engine.submit(Submit(1, [1, 2, 3], SamplingParams(max_tokens=8, temperature=0)))
         engine.submit(Submit(2, [259] * 100, SamplingParams(max_tokens=8), n=2))

@@ -26,9 +26,9 @@ def edited(folder, target, drop=(), **changes):
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn.*factor"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("mistral", {"sliding_window": 8}, "sliding_window"),
     ],
@@ -47,7 +47,7 @@ def test_absent_options_mean_what_they_mean_to_transformers(tiny_model, tmp_path
     ours, theirs = Architecture.read(folder), transformers.AutoConfig.from_pretrained(folder)
     assert (ours.kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 2))
     assert (ours.norm_eps, ours.tied_output) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
-    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.layer_specs[0].mixer.rope.theta == theirs.rope_parameters["rope_theta"]
     assert ours.max_context == (getattr(theirs, "sliding_window", None) or theirs.max_position_embeddings)
 
 

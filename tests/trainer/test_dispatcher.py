@@ -42,7 +42,9 @@ def test_a_mixture_uses_no_operation_that_a_gpu_does_with_atomic_additions(make_
             names.add(operation.__name__.partition(".")[0].rstrip("_"))
             return operation(*arguments, **options or {})
 
-    mixture = make_learner(folder, torch.bfloat16).policy.model.decoder.layers[0].mlp
+    policy = make_learner(folder, torch.bfloat16).policy
+    policy.compute_gradients([], None, None)  # brings back the gradients' memory, which the backward pass writes to
+    mixture = policy.model.decoder.layers[0].mlp
     with Names():
         mixture(torch.randn(20, 1, 64).to(DEVICE, torch.bfloat16).requires_grad_())[0].sum().backward()
     assert "index_select" in names and not names & {"scatter_add", "index_add", "index_put", "scatter_reduce"}

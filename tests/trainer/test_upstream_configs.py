@@ -112,7 +112,7 @@ def test_the_ranks_that_are_left_become_data_parallel(check, monkeypatch):
         ("--load elsewhere", "add --finetune"),
         ("--no-perform-rl-step", "cannot be turned off"),
         ("--kv-channels 15", "head_dim must be even"),
-        ("--num-query-groups 0", "makes no sense"),
+        ("--num-query-groups 0", "num_key_value_heads must be a whole number above 0"),
         ("--num-experts 4 --moe-router-topk 9", "num_experts_per_tok must be"),
         ("architecture.hidden_size=null", "hidden_size must be a whole number"),
         ("architecture.num_layers=4", "did you mean num_hidden_layers?"),

@@ -55,16 +55,13 @@ def refuse_other_models(stored: dict[str, Any], checkpoint: Path) -> None:
 
 def differences(stored: dict[str, Any], shape: Architecture) -> list[str]:
     """What the weights were trained with and the run will not use. It may be meant, as for a longer context."""
-    used: dict[str, Any] = {
-        "num-attention-heads": shape.heads,
-        "norm-epsilon": shape.norm_eps,
-        "rotary-base": shape.rope_theta,
-        "use-rope-scaling": bool(shape.rope_scaling),
-    }
-    if shape.rope_scaling:
-        used["rope-scaling-factor"] = shape.rope_scaling.factor
-    if shape.experts:
-        used |= {"moe-router-topk": shape.active_experts, "moe-router-pre-softmax": not shape.renormalize_routing}
+    used: dict[str, Any] = {"num-attention-heads": shape.heads, "norm-epsilon": shape.norm_eps}
+    if rope := next((layer.mixer.rope for layer in shape.layer_specs if layer.mixer.rope), None):
+        used |= {"rotary-base": rope.theta, "use-rope-scaling": rope.scaling_factor is not None}
+        if rope.scaling_factor is not None:
+            used["rope-scaling-factor"] = rope.scaling_factor
+    if mixture := shape.mixture:
+        used |= {"moe-router-topk": mixture.active_experts, "moe-router-pre-softmax": not mixture.renormalize}
     return [
         f"load: the weights were trained with --{name} {values[0]}, and this run has {value}"
         for name, value in used.items()

@@ -11,6 +11,7 @@ from megatron_rl.config.upstream.environments import find_list, translate_agents
 from megatron_rl.config.upstream.flags import FLAGS
 from megatron_rl.config.upstream.reading import Flags
 from megatron_rl.config.upstream.stored import model_flags
+from rl_base.models.families import FAMILIES
 
 _MOST_REFILLS = 64
 _DEFAULT_CONTEXT = 2560  # Megatron's --inference-max-seq-length
@@ -19,6 +20,7 @@ _PARSERS = {
     "nemotron-v3-reasoning": ("inference.reasoning_parser", "think"),
     "qwen3-coder-tool": ("inference.tool_parser", "qwen3_coder"),
 }
+_TRAITS = {"add-qkv-bias": "qkv_bias", "qk-layernorm": "qk_norm", "num-experts": "experts"}
 _SIZES = ("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads")
 
 
@@ -140,12 +142,11 @@ def _architecture(flags: Flags) -> dict[str, Any]:
     rope = "use-rotary-position-embeddings" if flags["use-rotary-position-embeddings"] else "position-embedding-type"
     for name in (*_SIZES, "max-position-embeddings", "swiglu", "disable-bias-linear", "normalization", rope):
         if not flags[name]:
-            raise flags.refusal(name, "is required, since only Llama-style and Qwen-style models are implemented")
-    kinds = {(): "llama", ("add-qkv-bias",): "qwen2", ("qk-layernorm",): "qwen3"}
-    kinds["qk-layernorm", "num-experts"] = "qwen3_moe"
-    traits = tuple(name for name in ("add-qkv-bias", "qk-layernorm", "num-experts") if flags[name])
-    if traits not in kinds:
-        raise flags.refusal(traits[-1], f"no implemented architecture has exactly {' and '.join(traits)}")
+            raise flags.refusal(name, "is required, since no model without it is implemented")
+    kinds = {family.traits: model_type for model_type, family in FAMILIES.items()}
+    named = [name for name in _TRAITS if flags[name]]
+    if (traits := frozenset(_TRAITS[name] for name in named)) not in kinds:
+        raise flags.refusal(named[-1], f"no implemented architecture has exactly {' and '.join(named)}")
     heads = flags["num-attention-heads"]
     shape = {
         "model_type": kinds[traits],

@@ -43,11 +43,13 @@ class _Copies(torch.autograd.Function):
         return copies, weights
 
     @staticmethod
-    def backward(ctx: Any, of_copies: torch.Tensor, of_weights: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_copies: torch.Tensor, grad_weights: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         routing_map, places = ctx.saved_tensors
-        of_tokens = choose_kernels(of_copies.device, of_copies.dtype).sum_rows(of_copies, places)
-        of_probs = of_weights.new_zeros(routing_map.T.shape).masked_scatter_(routing_map.T.contiguous(), of_weights).T
-        return of_tokens, of_probs, None, None, None, None
+        grad_tokens = choose_kernels(grad_copies.device, grad_copies.dtype).sum_rows(grad_copies, places)
+        grad_probs = (
+            grad_weights.new_zeros(routing_map.T.shape).masked_scatter_(routing_map.T.contiguous(), grad_weights).T
+        )
+        return grad_tokens, grad_probs, None, None, None, None
 
 
 class _Sums(torch.autograd.Function):
@@ -57,5 +59,5 @@ class _Sums(torch.autograd.Function):
         return choose_kernels(outputs.device, outputs.dtype).sum_rows(outputs, places)
 
     @staticmethod
-    def backward(ctx: Any, of_sums: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return of_sums.index_select(0, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad_sums: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return grad_sums.index_select(0, *ctx.saved_tensors), None, None

@@ -8,27 +8,37 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 
 from megatron_rl.trainer.backend.cheap_results import cheap
+from megatron_rl.trainer.backend.dispatcher import OrderedDispatcher
 from rl_base.kernels import choose_kernels
-from rl_base.models.architecture import Architecture
+from rl_base.models.specs import Mixture, SwiGLU
+
+
+def install_feed_forward(layer: Any, spec: SwiGLU | Mixture) -> None:
+    """Puts our parts into a layer that Megatron has built. How its specs name them differs between its versions."""
+    if isinstance(spec, Mixture):
+        layer.mlp.router = Router(layer, spec)
+        layer.mlp.token_dispatcher.__class__ = OrderedDispatcher
+    for mlp in layer.mlp.experts.local_experts if isinstance(spec, Mixture) else [layer.mlp]:
+        mlp.__class__ = GatedMLP
 
 
 class Router(torch.nn.Module):
     """Sends each token to the experts that the engine chose, since near ties would otherwise fall differently."""
 
-    def __init__(self, layer: Any, shape: Architecture) -> None:
+    def __init__(self, layer: Any, spec: Mixture) -> None:
         super().__init__()
         self.weight = layer.mlp.router.weight
-        self._shape = shape
+        self._spec = spec
         self._replayed: torch.Tensor | None = None
         layer.register_forward_pre_hook(self._note_routing, with_kwargs=True)
 
     def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         probabilities = F.linear(hidden_states.flatten(0, -2), self.weight).float().softmax(-1)
         replayed, self._replayed = self._replayed, None
-        experts = probabilities.detach().topk(self._shape.active_experts)[1] if replayed is None else replayed
+        experts = probabilities.detach().topk(self._spec.active_experts)[1] if replayed is None else replayed
         chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
         weights = probabilities * chosen
-        if self._shape.renormalize_routing:
+        if self._spec.renormalize:
             weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
         return weights, chosen  # in fp32, as in the engine
 

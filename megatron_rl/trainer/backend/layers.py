@@ -16,7 +16,7 @@ class NodeContext:
 
     batch: PackedBatch
     forward_only: bool
-    rotations: torch.Tensor
+    rotations: list[torch.Tensor]  # for each of the model's layers
     routing: torch.Tensor | None  # [this rank's nodes, layers, active experts]
 
 
@@ -47,6 +47,6 @@ class TreeAttention(SelfAttention):
         if prefix := attention_bias.batch.prefix:
             qkv, cached = prefix.exchange(self, qkv, attention_bias.forward_only)
         qk_norm = torch.stack([self.q_layernorm.weight, self.k_layernorm.weight]) if self.config.qk_layernorm else None
-        rotations, eps = attention_bias.rotations, self.config.layernorm_epsilon
+        rotations, eps = attention_bias.rotations[self.layer_number - 1], self.config.layernorm_epsilon
         inputs = AttentionInputs(qkv, cached, qk_norm, rotations, attention_mask, eps)
         return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).tree_attention(inputs).view(len(qkv), 1, -1))

@@ -7,20 +7,22 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.trainer.backend.cheap_results import recomputing_cheap_results
-from megatron_rl.trainer.backend.dispatcher import OrderedDispatcher
-from megatron_rl.trainer.backend.feed_forward import GatedMLP, Router
+from megatron_rl.trainer.backend.feed_forward import install_feed_forward
 from megatron_rl.trainer.backend.layers import EmbeddingRows, NodeContext, TreeAttention
 from megatron_rl.trainer.backend.norms import RMSNorm
 from megatron_rl.trainer.backend.output_layer import VocabularyShard, sampled_log_probs
 from megatron_rl.trainer.packing import PackedBatch
 from rl_base.models.architecture import Architecture
-from rl_base.models.rope import rope_frequencies
+from rl_base.models.rope import layer_rotations
+from rl_base.models.specs import Attention, LayerSpec, Mixture
+
+_MIXERS = {Attention: TreeAttention}  # what implements each kind of spec
 
 
 class TreeGPT(GPTModel):
@@ -28,15 +30,11 @@ class TreeGPT(GPTModel):
 
     def __init__(self, shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool) -> None:
         config = _transformer_config(shape, parallel, dtype, recompute)
-        layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
-        attention = layer.submodules.self_attention.submodules
-        layer.submodules.self_attention.module, attention.core_attention = TreeAttention, IdentityOp
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-        if shape.qk_norm:
-            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        first = sum(stage_sizes(shape.layers, parallel.pipeline)[: parallel_state.get_pipeline_model_parallel_rank()])
+        specs = shape.layer_specs[first : first + get_num_layers_to_build(config)]
         super().__init__(
             config,
-            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=RMSNorm),
+            TransformerBlockSubmodules([_layer_modules(spec) for spec in specs], layer_norm=RMSNorm),
             vocab_size=shape.vocab_size + -shape.vocab_size % parallel.tensor,
             max_sequence_length=shape.max_context,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -44,14 +42,9 @@ class TreeGPT(GPTModel):
             share_embeddings_and_output_weights=shape.tied_output,
             position_embedding_type="none",  # GPTModel's own RoPE ignores position ids, and a tree needs them
         )
-        for built in self.decoder.layers:
-            if shape.experts:
-                built.mlp.router = Router(built, shape)
-                built.mlp.token_dispatcher.__class__ = OrderedDispatcher
-            for mlp in built.mlp.experts.local_experts if shape.experts else [built.mlp]:
-                mlp.__class__ = GatedMLP  # how a spec names its MLP differs between Megatron's versions
+        for built, spec in zip(self.decoder.layers, specs, strict=True):
+            install_feed_forward(built, spec.mlp)
         self.shape, self.replays_routing = shape, True
-        self.register_buffer("frequencies", rope_frequencies(shape), persistent=False)
         rows = self.vocab_size // parallel.tensor
         first_id = parallel_state.get_tensor_model_parallel_rank() * rows
         group = parallel_state.get_tensor_model_parallel_group()
@@ -59,8 +52,7 @@ class TreeGPT(GPTModel):
 
     def forward(self, batch: PackedBatch) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         embedded = self._embed(batch.token_ids) if self.pre_process else None
-        angles = torch.outer(batch.positions.float(), self.frequencies)
-        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        rotations = layer_rotations(self.shape, batch.positions, batch.positions.device)
         context = NodeContext(batch, not torch.is_grad_enabled(), rotations, self._own_routing(batch))
         with recomputing_cheap_results():
             hidden = self.decoder(embedded, attention_mask=batch.subtree_ends, attention_bias=context)
@@ -84,6 +76,18 @@ class TreeGPT(GPTModel):
             return None
         routing, group = batch.routing.unflatten(1, (self.shape.layers, -1)), self.vocabulary.group
         return routing.chunk(group.size())[group.rank()]  # a mixture always splits the sequence
+
+
+def _layer_modules(spec: LayerSpec) -> ModuleSpec:
+    """Megatron's layer and its parallel linear layers, with our norms and mixer between them."""
+    experts = spec.mlp.experts if isinstance(spec.mlp, Mixture) else None
+    layer = get_gpt_layer_local_spec(experts, qk_layernorm=bool(spec.mixer.qk_norm), normalization="RMSNorm")
+    attention = layer.submodules.self_attention.submodules
+    layer.submodules.self_attention.module, attention.core_attention = _MIXERS[type(spec.mixer)], IdentityOp
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+    if spec.mixer.qk_norm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return layer
 
 
 def stage_sizes(layers: int, stages: int) -> list[int]:

@@ -31,10 +31,8 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
     reader.set_up_storage_reader(metadata, is_coordinator=True)
     stored = {key: it for key, it in metadata.state_dict_metadata.items() if isinstance(it, TensorStorageMetadata)}
     unread = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
-    shapes = shape.weight_shapes()
     for parameter in parameter_table(shape):
-        rows = [shapes[source][0] for source in parameter.sources]
-        size = (sum(rows), *shapes[parameter.sources[0]][1:])
+        size = parameter.shape
         if not (places := [place for place in _places(parameter.name, shape) if place[0] in stored]):
             raise InputError(f"load: {path} has no {parameter.name}")
         key, index, counts = places[0]
@@ -47,7 +45,7 @@ def read_weights(path: Path, shape: Architecture) -> Iterator[tuple[str, torch.T
         with explaining_damage(path):
             reader.read_data(LoadPlan(create_read_items_for_chunk_list(key, stored[key], [chunk])), _Into(whole)).wait()
         unread.discard(key)
-        yield from parameter.separate(whole.view(size), rows)
+        yield from parameter.separate(whole.view(size))
     if unread:
         raise InputError(f"load: {path} has weights that this architecture lacks: {', '.join(sorted(unread)[:3])}")
 
@@ -68,8 +66,8 @@ def _places(name: str, shape: Architecture) -> Iterator[tuple[str, tuple[int, ..
         return
     layer, rest = int(match[1]), match[2]
     expert: tuple[int, ...] = ()
-    if of_expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.*)", rest):
-        rest, expert = f"mlp.experts.experts.{of_expert[2]}", (int(of_expert[1]),)
+    if in_expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.*)", rest):
+        rest, expert = f"mlp.experts.experts.{in_expert[2]}", (int(in_expert[1]),)
     experts = (shape.experts,) * len(expert)
     for spelling in (rest, _STORED_NAMES.get(rest, rest)):
         yield f"decoder.layers.{spelling}", (layer, *expert), (shape.layers, *experts)

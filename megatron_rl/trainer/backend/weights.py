@@ -1,25 +1,43 @@
 """The one mapping between Hugging Face's weights and Megatron's. It serves load, hand-off and export."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megatron_rl.trainer.backend.model import TreeGPT, stage_sizes
-from rl_base.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
+from rl_base.models.architecture import Architecture
+from rl_base.models.specs import Weight
 from rl_base.models.weight_files import WeightFiles
+
+# Megatron's name for each parameter that weights are fused into: in the model, a layer, or an MLP.
+_NAMES = {
+    "embedding": "embedding.word_embeddings.weight",
+    "final_norm": "decoder.final_layernorm.weight",
+    "output": "output_layer.weight",
+    "mixer_norm": "input_layernorm.weight",
+    "qkv": "self_attention.linear_qkv.weight",
+    "qkv_bias": "self_attention.linear_qkv.bias",
+    "query_norm": "self_attention.q_layernorm.weight",
+    "key_norm": "self_attention.k_layernorm.weight",
+    "attention_output": "self_attention.linear_proj.weight",
+    "mlp_norm": "pre_mlp_layernorm.weight",
+    "router": "mlp.router.weight",
+    "gate_up": "{mlp}.linear_fc1.weight",
+    "down": "{mlp}.linear_fc2.weight",
+}
 
 
 @dataclass(frozen=True)
 class _Parameter:
-    """Megatron's whole parameter is its sources, each cut into `groups` runs of rows, interleaved."""
+    """Megatron's whole parameter is its weights, each cut into `groups` runs of rows, interleaved."""
 
     name: str  # on the stage that holds it
     stage: int
-    sources: list[str]
-    split: int | None = None  # the dimension that the tensor ranks divide
+    weights: list[Weight]
     groups: int = 1
     expert_rank: int | None = None  # that holds it, where only one does
 
@@ -28,9 +46,21 @@ class _Parameter:
         here = (None, parallel_state.get_expert_model_parallel_rank())
         return self.stage == parallel_state.get_pipeline_model_parallel_rank() and self.expert_rank in here
 
-    def separate(self, whole: torch.Tensor, rows: list[int]) -> Iterator[tuple[str, torch.Tensor]]:
-        parts = whole.unflatten(0, (self.groups, -1)).split([count // self.groups for count in rows], dim=1)
-        return zip(self.sources, (part.flatten(0, 1) for part in parts), strict=True)
+    @property
+    def split(self) -> int | None:
+        return self.weights[0].split
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(weight.shape[0] for weight in self.weights), *self.weights[0].shape[1:])
+
+    def separate(self, whole: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """Into Hugging Face's tensors, which may each fuse several of the weights in their own way."""
+        rows = [weight.shape[0] // self.groups for weight in self.weights]
+        parts = zip(self.weights, whole.unflatten(0, (self.groups, -1)).split(rows, dim=1), strict=True)
+        for name, together in itertools.groupby(parts, key=lambda part: part[0].name):
+            first, *others = (part.flatten(0, 1) for _, part in together)
+            yield name, torch.cat([first, *others]) if others else first
 
 
 @torch.no_grad()
@@ -39,7 +69,7 @@ def load_weights(model: TreeGPT, files: WeightFiles) -> None:
     local = dict(model.named_parameters())
     for parameter in _parameters(model, tied_copy=True):
         if parameter.is_here:
-            parts = [files[source].unflatten(0, (parameter.groups, -1)) for source in parameter.sources]
+            parts = [files.rows_of(weight).unflatten(0, (parameter.groups, -1)) for weight in parameter.weights]
             whole, target = torch.cat(parts, dim=1).flatten(0, 1), local.pop(parameter.name)
             shard = whole if parameter.split is None else whole.chunk(ranks, parameter.split)[rank]
             target[: len(shard)] = shard
@@ -51,20 +81,19 @@ def load_weights(model: TreeGPT, files: WeightFiles) -> None:
 @torch.no_grad()
 def gather_weights(model: TreeGPT) -> Iterator[tuple[str, torch.Tensor]]:
     """Whole weights, one at a time, valid until the next update. Every rank must run this to its end."""
-    shapes, local = model.shape.weight_shapes(), dict(model.named_parameters())
+    local = dict(model.named_parameters())
     stages = parallel_state.get_pipeline_model_parallel_group()
     experts = parallel_state.get_expert_model_parallel_group()
     for parameter in _parameters(model, tied_copy=False):
-        rows = [shapes[source][0] for source in parameter.sources]
         if parameter.is_here:
-            whole = _join_shards(local[parameter.name].detach(), parameter.split)[: sum(rows)]
+            whole = _join_shards(local[parameter.name].detach(), parameter.split)[: parameter.shape[0]]
         else:
-            whole = next(iter(local.values())).new_empty(sum(rows), *shapes[parameter.sources[0]][1:])
+            whole = next(iter(local.values())).new_empty(parameter.shape)
         if experts.size() > 1 and parameter.expert_rank is not None and parameter.stage == stages.rank():
             dist.broadcast(whole, group=experts, group_src=parameter.expert_rank)
         if stages.size() > 1:
             dist.broadcast(whole, group=stages, group_src=parameter.stage)
-        yield from parameter.separate(whole, rows)
+        yield from parameter.separate(whole)
 
 
 def _join_shards(shard: torch.Tensor, split: int | None) -> torch.Tensor:
@@ -85,35 +114,22 @@ def _parameters(model: TreeGPT, tied_copy: bool) -> Iterator[_Parameter]:
 def parameter_table(
     shape: Architecture, ranks: int = 1, stages: int = 1, expert_ranks: int = 1, tied_copy: bool = False
 ) -> Iterator[_Parameter]:
-    last = stages - 1
-    yield _Parameter("embedding.word_embeddings.weight", 0, [EMBEDDING], split=0)
-    yield _Parameter("decoder.final_layernorm.weight", last, [FINAL_NORM])
-    if not shape.tied_output or (last and tied_copy):
-        yield _Parameter("output_layer.weight", last, [EMBEDDING if shape.tied_output else OUTPUT], split=0)
-
-    layer = [
-        _Parameter("input_layernorm.weight", 0, ["input_layernorm.weight"]),
-        _Parameter("self_attention.linear_proj.weight", 0, ["self_attn.o_proj.weight"], split=1),
-        _Parameter("pre_mlp_layernorm.weight", 0, ["post_attention_layernorm.weight"]),
-    ]
-    for kind in ["weight", "bias"] if shape.qkv_bias else ["weight"]:
-        sources = [f"self_attn.{x}_proj.{kind}" for x in "qkv"]
-        layer.append(_Parameter(f"self_attention.linear_qkv.{kind}", 0, sources, split=0, groups=shape.kv_heads))
-    for x in "qk" if shape.qk_norm else "":
-        layer.append(_Parameter(f"self_attention.{x}_layernorm.weight", 0, [f"self_attn.{x}_norm.weight"]))
-    mlps: list[tuple[str, str, int | None]] = [] if shape.experts else [("mlp", "mlp", None)]
-    for expert in range(shape.experts):
-        holder, local = divmod(expert, shape.experts // expert_ranks)
-        mlps.append((f"mlp.experts.local_experts.{local}", f"mlp.experts.{expert}", holder))
-    for ours, theirs, owner in mlps:
-        sources = [f"{theirs}.gate_proj.weight", f"{theirs}.up_proj.weight"]
-        layer.append(_Parameter(f"{ours}.linear_fc1.weight", 0, sources, 0, ranks, owner))
-        layer.append(_Parameter(f"{ours}.linear_fc2.weight", 0, [f"{theirs}.down_proj.weight"], 1, 1, owner))
-    if shape.experts:
-        layer.append(_Parameter("mlp.router.weight", 0, ["mlp.gate.weight"]))
-
+    """Megatron's parameters under this layout. With `tied_copy`, a last stage's copy of a tied embedding too."""
+    fused: dict[tuple[int | None, str, int | None], list[Weight]] = {}
+    for weight in shape.weights:
+        fused.setdefault((weight.layer, weight.fused_into, weight.expert), []).append(weight)
+    if shape.tied_output and tied_copy and stages > 1:
+        fused[None, "output", None] = fused[None, "embedding", None]
     places = [(stage, index) for stage, size in enumerate(stage_sizes(shape.layers, stages)) for index in range(size)]
-    for number, (stage, index) in enumerate(places):
-        for parameter in layer:
-            sources = [f"model.layers.{number}.{source}" for source in parameter.sources]
-            yield replace(parameter, name=f"decoder.layers.{index}.{parameter.name}", stage=stage, sources=sources)
+    for (layer, name, expert), weights in fused.items():
+        if layer is None:
+            yield _Parameter(_NAMES[name], 0 if name == "embedding" else stages - 1, weights)
+            continue
+        (stage, index), mlp, holder = places[layer], "mlp", None
+        if expert is not None:
+            holder, local = divmod(expert, shape.experts // expert_ranks)
+            mlp = f"mlp.experts.local_experts.{local}"
+        # Each key-value head lies behind its queries, and each rank's up rows behind its gate rows.
+        kv_heads = shape.layer_specs[layer].mixer.kv_heads
+        groups = {"qkv": kv_heads, "qkv_bias": kv_heads, "gate_up": ranks}.get(name, 1)
+        yield _Parameter(f"decoder.layers.{index}.{_NAMES[name].format(mlp=mlp)}", stage, weights, groups, holder)

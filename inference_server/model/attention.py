@@ -1,0 +1,37 @@
+"""A layer's first half: attention over the paged KV cache."""
+
+from functools import partial
+
+import torch
+
+from inference_server.model.parameters import Parameters
+from rl_base.kernels import Kernels, LayerCache, Matrix, StepBatch
+from rl_base.models.specs import Attention
+
+
+class PagedAttention:
+    def __init__(
+        self, spec: Attention, hidden_size: int, kernels: Kernels, dtype: torch.dtype, rotations: torch.Tensor
+    ) -> None:
+        matrix = partial(kernels.matrix, dtype=dtype, device=rotations.device)
+        vector = partial(torch.empty, dtype=dtype, device=rotations.device)
+        qkv_size = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        self._kernels, self._eps = kernels, spec.qk_norm.eps if spec.qk_norm else 0.0
+        self.rotations = rotations
+        self.qkv = matrix(qkv_size, hidden_size)
+        self.qkv_bias = vector(qkv_size) if spec.qkv_bias else None
+        self.qk_norm = vector(2, spec.head_dim) if spec.qk_norm else None
+        self.output = matrix(hidden_size, spec.heads * spec.head_dim)
+
+        self.parameters: Parameters = {("qkv", None): self.qkv, ("attention_output", None): self.output}
+        if self.qkv_bias is not None:
+            self.parameters["qkv_bias", None] = Matrix(self.qkv_bias)
+        if self.qk_norm is not None:
+            self.parameters["query_norm", None], self.parameters["key_norm", None] = map(Matrix, self.qk_norm.unbind())
+
+    def __call__(self, x: torch.Tensor, cache: LayerCache, batch: StepBatch) -> torch.Tensor:
+        qkv = self.qkv(x)
+        if self.qkv_bias is not None:
+            qkv += self.qkv_bias
+        query = self._kernels.rope_and_cache(qkv, self.qk_norm, self._eps, self.rotations, cache, batch)
+        return self.output(self._kernels.paged_attention(query, cache, batch))

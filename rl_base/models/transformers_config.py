@@ -1,0 +1,105 @@
+"""Asks transformers what a config.json means: the defaults of its options, and its RoPE frequencies.
+
+Importing transformers takes seconds, and brings torch. So its answer is plain data, which the first process to ask
+leaves in the user's cache for the engines, the ranks and later starts.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_base.models.specs import Rope
+from rl_base.runtime.errors import InputError
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# They have no bearing on the computation, so transformers is not asked to approve of them.
+INERT_OPTIONS = frozenset(_TOKEN_IDS) | frozenset(
+    """architectures initializer_range dtype torch_dtype transformers_version use_cache attention_dropout pretraining_tp
+    output_router_logits router_aux_loss_coef""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A config.json as transformers reads it: `config["hidden_size"]`."""
+
+    options: dict[str, Any]
+    rope: Rope
+
+    def __getitem__(self, option: str) -> Any:
+        return self.options[option]
+
+
+def resolve_config(given: dict[str, Any]) -> ModelConfig:
+    """Raises InputError where transformers refuses it."""
+    question = json.dumps(_tidied(given), sort_keys=True)
+    path = _cache_file(question)
+    try:
+        return _model_config(path.read_text())
+    except (OSError, ValueError, KeyError, TypeError):  # not there yet, or damaged
+        answer = json.dumps(_ask_transformers(json.loads(question)))
+    with suppress(OSError):  # without a cache, each process asks for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            draft.write(answer)
+        os.replace(draft.name, path)
+    return _model_config(answer)
+
+
+def _cache_file(question: str) -> Path:
+    identity = [question, Path(__file__).read_text(), *map(importlib.metadata.version, ("transformers", "torch"))]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-rl" / "configs"
+    return folder / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}.json"
+
+
+def _model_config(answer: str) -> ModelConfig:
+    options, frequencies, attention_factor = json.loads(answer)
+    rope = options["rope_parameters"]
+    return ModelConfig(options, Rope(tuple(frequencies), attention_factor, rope["rope_theta"], rope.get("factor")))
+
+
+def _tidied(given: dict[str, Any]) -> dict[str, Any]:
+    """Newer releases of transformers refuse spellings that older ones wrote, and whose meaning is plain."""
+    options = {name: value for name, value in given.items() if name not in INERT_OPTIONS and value is not None}
+    if "sliding_window" in given:  # null is no window, whatever the default
+        options["sliding_window"] = given["sliding_window"]
+    if (heads := options.get("num_attention_heads")) and "hidden_size" in options:
+        for name, derived in {"num_key_value_heads": heads, "head_dim": options["hidden_size"] // heads}.items():
+            if name in given:
+                options.setdefault(name, derived)
+    for name, kind in {"rms_norm_eps": float, "tie_word_embeddings": bool, "norm_topk_prob": bool}.items():
+        if type(options.get(name)) is int:
+            options[name] = kind(options[name])
+    if len(set(options.get("layer_types", ()))) == 1 and "num_hidden_layers" in options:
+        options["layer_types"] = options["layer_types"][:1] * options["num_hidden_layers"]
+    return options | dict.fromkeys(_TOKEN_IDS)
+
+
+def _ask_transformers(options: dict[str, Any]) -> tuple[dict[str, Any], list[float], float]:
+    from transformers import AutoConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    sizes = {name: options[name] for name in ("hidden_size",) if name in options}
+    if {"head_dim", "num_attention_heads", "hidden_size"} <= options.keys():
+        # Some configs insist that the heads divide the hidden size, though beside a head_dim nothing needs that.
+        options["hidden_size"] -= options["hidden_size"] % -options["num_attention_heads"]
+    try:
+        config = AutoConfig.for_model(**options)
+        resolved = json.loads(config.to_json_string(use_diff=False)) | sizes
+        head_dim = resolved.get("head_dim") or config.hidden_size // config.num_attention_heads
+        if (rope := config.rope_parameters)["rope_type"] == "default":
+            rope |= {"rope_type": "linear", "factor": 1.0}  # the same, and the default is only in each model's code
+        if not rope["rope_theta"] > 0:
+            raise ValueError(f"rope_theta must be above 0, not {rope['rope_theta']}")
+        frequencies, attention_factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
+        if not frequencies.isfinite().all():
+            raise ValueError(f"rope_scaling gives frequencies that are not finite: {rope}")
+    except Exception as error:  # its validation has error classes of its own, which are no ValueErrors
+        raise InputError(" ".join(str(error).split())) from error
+    return resolved | {"head_dim": head_dim}, frequencies.tolist(), float(attention_factor)
