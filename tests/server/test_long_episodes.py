@@ -1,6 +1,7 @@
 """Episodes of 30 turns, through the real server: what is held, sent and saved grows with their tokens alone."""
 
 import base64
+import datetime
 import gc
 import itertools
 import json
@@ -9,10 +10,11 @@ import types
 
 import numpy as np
 import pytest
-from pydantic import TypeAdapter
 
 from inference_server import Generation
 from inference_server.transport.protocol import output_for
+from megatron_rl import Config
+from megatron_rl.store.checkpoints import Checkpoints, RunState
 from rollout.collector import Collector
 from rollout.config import EvalConfig, RolloutConfig
 from rollout.endpoint import Endpoint
@@ -72,11 +74,16 @@ def play(scripted, tokenizer, tmp_path, monkeypatch):
         requests.clear()
         async with collector.connect(scripted.url, model=MODEL):
             group = await collector.group(0)
-        frame, saved = CODEC.encode(Batch(1, [group])), TypeAdapter(Batch).dump_json(Batch(1, [group]))
+        frame = CODEC.encode(Batch(turns, [group]))
         (received,) = CODEC.decode(frame).groups
+        checkpoints = Checkpoints(Config(model=MODEL, environments=[environment], output_dir=tmp_path))
+        start = RunState(0, "id", datetime.date.today(), {}, "fp32", {}, [])
+        checkpoints.save(start.after(turns, [Batch(turns + 1, [received])]), save_tensors=lambda folder: None)
+        saved = (checkpoints.path(turns) / "state.json").read_bytes()
+        (resumed,) = checkpoints.newest_state().ready_steps()[0].groups
         sizes = {"recorder": held_bytes(recorders[-1]), "worker": held_bytes(group), "trainer": held_bytes(received)}
         sizes |= {"frame": len(frame), "checkpoint": len(saved), "request": max(len(json.dumps(it)) for it in requests)}
-        return received, sizes
+        return resumed, sizes
 
     return play
 
