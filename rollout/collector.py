@@ -81,19 +81,19 @@ class Collector:
         seed = derive_seed(self._seed, "train", index)
         sampling = Sampling(seed, config.max_tokens, config.temperature, config.top_k, config.top_p)
         state = self._trainer_state(tasks, step - 1 if step else index // config.prompts_per_step)
-        return await self._play(index, tasks, task_id, Assignment(row, config.group_size, sampling, True, state))
+        return await self._run_group(index, tasks, task_id, Assignment(row, config.group_size, sampling, True, state))
 
     async def evaluate(self, or_training_tasks: bool = False) -> list[Group]:
         """A group for each held-out task. `or_training_tasks` samples those of environments that hold none out."""
         config = self._evaluation
         slots = asyncio.Semaphore(max(1, config.concurrency // config.samples))
 
-        async def play(index: int, tasks: TaskSet, task_id: str, row: Row) -> Group:
+        async def evaluate_task(index: int, tasks: TaskSet, task_id: str, row: Row) -> Group:
             seed = derive_seed(self._seed, "eval", tasks.config.name, task_id)
             sampling = Sampling(seed, config.max_tokens or self._rollout.max_tokens, config.temperature)
             assignment = Assignment(row, config.samples, sampling, False, self._trainer_state(tasks, 0))
             async with slots:
-                return await self._play(index, tasks, task_id, assignment)
+                return await self._run_group(index, tasks, task_id, assignment)
 
         planned = [
             (tasks, *task)
@@ -101,20 +101,24 @@ class Collector:
             for task in tasks.evaluation_tasks(config.prompts)
             or (tasks.training_sample(config.prompts, self._seed) if or_training_tasks else [])
         ]
-        return await all_or_cancel(play(index, *task) for index, task in enumerate(planned))
+        return await all_or_cancel(evaluate_task(index, *task) for index, task in enumerate(planned))
 
     def fingerprints(self) -> dict[str, str]:
         """A hash of the content of every data, reward, agent and environment file."""
         return {name: digest for tasks in self._task_sets for name, digest in tasks.fingerprints.items()}
 
+    def count_apart(self) -> None:
+        """What the calling task counts from here on is in no other task's `take_metrics`."""
+        for tasks in self._task_sets:
+            tasks.health.count_apart()
+
     def take_metrics(self) -> dict[str, float]:
         """What was counted since the last call, in all and for each environment."""
         metrics: dict[str, float] = {}
         for tasks in self._task_sets:
-            for counter, count in tasks.health.counts.items():
+            for counter, count in tasks.health.take_counts().items():
                 metrics[f"rollout/{counter}"] = metrics.get(f"rollout/{counter}", 0) + count
                 metrics[f"rollout/{tasks.config.name}/{counter}"] = count
-                tasks.health.counts[counter] = 0
         return metrics
 
     def _trainer_state(self, tasks: TaskSet, steps_done: int) -> TrainerState:
@@ -123,7 +127,7 @@ class Collector:
             steps_done, self._steps, share * self._rollout.prompts_per_step / (tasks.training_size or 1)
         )
 
-    async def _play(self, index: int, tasks: TaskSet, task_id: str, assignment: Assignment) -> Group:
+    async def _run_group(self, index: int, tasks: TaskSet, task_id: str, assignment: Assignment) -> Group:
         if self._services is None:
             raise RuntimeError("use the collector inside `async with collector.connect(url)`")
         try:

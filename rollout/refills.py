@@ -13,6 +13,7 @@ _FIRST_REFILL = 2**40
 
 async def collect_step(collector: Collector, step: int, size: int, refills: int) -> Batch:
     """`size` groups, each of which is replaced up to `refills` times."""
+    collector.count_apart()  # with a lag, other steps are being collected beside this one
     replaced: list[Group] = []
 
     async def fill(index: int) -> Group:
