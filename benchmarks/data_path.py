@@ -102,8 +102,8 @@ def _checkout() -> _Code:
     names = [
         "megatron_rl.trainer.backend.world:megatron_world",
         "megatron_rl.trainer.learner:Learner",
-        "megatron_rl.launch.rollout_worker:Batch",
-        "megatron_rl.launch.rollout_worker:CODEC",
+        "rollout.source:Batch",
+        "rollout.worker_process:CODEC",
     ]
     if not Path(os.environ["PYTHONPATH"], "rl_base").exists():
         names = [
