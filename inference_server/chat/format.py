@@ -14,6 +14,7 @@ from inference_server.chat.tool_probe import parsers_that_read
 from inference_server.config import InferenceConfig
 from inference_server.generation import InvalidRequest
 from inference_server.token_ids import as_token_ids
+from rl_base.models.families import reply_format
 
 _PROBE = "Probe"
 _PROBE_CHAT = [Message(role="user", content="a"), Message(role="assistant", content=_PROBE)]
@@ -35,7 +36,8 @@ class ChatFormat:
         source = template.source if template else ""
         end_ids = declared_end_ids(model_folder, tokenizer) | _end_of_turn(tokenizer, template)
         vocabulary = Vocabulary(tokenizer, end_ids)
-        tool_parser, tool_warning = _choose_tool_parser(config.tool_parser, template, vocabulary)
+        usual = reply_format(model_folder).tool_parser
+        tool_parser, tool_warning = _choose_tool_parser(config.tool_parser, usual, template, vocabulary)
         thinks = THINK_OPEN in source or THINK_CLOSE in source
         return cls(
             vocabulary.showing(TOOL_PARSERS[tool_parser].markers) if tool_parser else vocabulary,
@@ -56,7 +58,7 @@ class ChatFormat:
 
 
 def _choose_tool_parser(
-    wanted: str, template: ChatTemplate | None, vocabulary: Vocabulary
+    wanted: str, usual: str | None, template: ChatTemplate | None, vocabulary: Vocabulary
 ) -> tuple[str | None, str | None]:
     """The parser's name, and a warning. One that the user named is kept, since a prompt can teach any format."""
     if wanted == "none" or not template:
@@ -66,7 +68,9 @@ def _choose_tool_parser(
         doubt = f"`tool_parser` is {wanted}, which cannot read back a call as this model's chat template writes it"
         return wanted, None if wanted in readers else doubt + "".join(f"; {name} can" for name in readers)
     if readers:
-        return readers[0], None
+        return usual if usual in readers else readers[0], None
+    if usual and (opener := TOOL_PARSERS[usual].opener) and opener in template.source:
+        return usual, None  # the template asks for the family's format, though it never renders a call
     return None, (
         "no parser for tool calls: this model's chat template writes none that a parser reads back, so calls come "
         "back as text; `tool_parser` names a parser to use all the same"

@@ -36,6 +36,7 @@ class Reply:
 
 class ToolParser(ABC):
     markers: ClassVar[tuple[str, ...]] = ()  # special tokens that it has to see
+    opener: ClassVar[str | None] = None
     closer: ClassVar[str | None] = None  # the text that ends a call, where there is one
     several_calls: ClassVar[bool] = True
 

@@ -12,8 +12,7 @@ from rl_base.models.transformers_config import ModelConfig
 class ReplyFormat:
     """How the family's own chat models write. A fine-tuned model's template may differ, and then decides."""
 
-    tool_parser: str | None = None  # tried first
-    reasoning: tuple[str, str] = ("<think>", "</think>")
+    tool_parser: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,4 +36,5 @@ class Family:
     def variant(self, model_class: str, layer: Callable[[ModelConfig, int], LayerSpec], **changes: Any) -> Self:
         """A family like this one. `names` and `implemented` add to this one's, and `traits` is not inherited."""
         merged = {name: {**getattr(self, name), **changes.get(name, {})} for name in ("names", "implemented")}
-        return replace(replace(self, model_class=model_class, layer=layer, traits=None), **changes | merged)
+        changes.update(merged)
+        return replace(replace(self, model_class=model_class, layer=layer, traits=None), **changes)

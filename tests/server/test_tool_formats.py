@@ -14,7 +14,7 @@ from inference_server.chat.malformed_calls import broken_rule
 from inference_server.config import InferenceConfig
 from inference_server.http.chat_completions import ChatCompletions
 from tests.support.serving import HELLO, TOOLS, real_template, serve, whole_message
-from tests.support.tiny_models import byte_tokenizer
+from tests.support.tiny_models import CHAT_TEMPLATE, byte_tokenizer
 
 ALL = sorted(path.stem for path in real_template("qwen3").parent.glob("*.jinja"))
 # By the start of a template's name; the first that fits counts.
@@ -146,6 +146,13 @@ def test_a_templates_calls_are_read_back_or_there_is_no_parser_and_a_warning(mod
     else:
         assert "no parser" in loaded.format.tool_warning
     assert expected_parser(name) in (parser, None)
+
+
+@pytest.mark.parametrize(("architecture", "parser"), [("qwen3", "hermes"), ("mistral", None), ("llama", None)])
+def test_a_template_that_only_describes_calls_gets_its_familys_parser(tiny_model, architecture, parser):
+    folder = tiny_model(architecture, chat_template="Put calls in <tool_call></tool_call>." + CHAT_TEMPLATE)
+    assert ChatFormat.load(folder, InferenceConfig()).tool_parser == parser
+    assert ChatFormat.load(tiny_model(architecture), InferenceConfig()).tool_parser is None
 
 
 def test_mistrals_lists_of_calls_are_read_back(model):
