@@ -12,6 +12,7 @@ _MODEL_TYPES = [
     "qwen2",
     "qwen3",
     "qwen3_moe",
+    "smollm3",
 ]
 
 FAMILIES: dict[str, Family] = {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
