@@ -9,6 +9,7 @@ from rl_base.models.family import Family, ReplyFormat
 _MODEL_TYPES = [
     "llama",
     "mistral",
+    "phi3",
     "qwen2",
     "qwen3",
     "qwen3_moe",
