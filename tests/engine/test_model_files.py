@@ -6,9 +6,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rl_base.models.architecture import Architecture
+from rl_base.models.families import FAMILIES
 from rl_base.models.files import resolve_model
 from tests.support.engines import generate, load_engine
-from tests.support.tiny_models import LLAMA3_ROPE, load_reference
+from tests.support.tiny_models import LLAMA3_ROPE, LONG_ROPE, load_reference, reference_log_probs
 
 
 def edited(folder, target, drop=(), **changes):
@@ -31,6 +32,9 @@ def edited(folder, target, drop=(), **changes):
         ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn.*factor"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("mistral", {"sliding_window": 8}, "sliding_window"),
+        ("phi3", {"sliding_window": 8}, "sliding_window"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tiny_model, tmp_path, architecture, changes, named):
@@ -38,7 +42,7 @@ def test_what_is_not_implemented_is_refused_by_name(tiny_model, tmp_path, archit
         Architecture.read(edited(tiny_model(architecture), tmp_path, **changes))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_absent_options_mean_what_they_mean_to_transformers(tiny_model, tmp_path, architecture):
     absent = "num_key_value_heads head_dim max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings"
     folder = edited(
@@ -55,6 +59,39 @@ def test_the_older_spelling_of_rope_scaling_reads_the_same(tiny_model, tmp_path)
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
     older = edited(tiny_model("llama3"), tmp_path, drop=["rope_parameters"], rope_scaling=scaling, rope_theta=500.0)
     assert Architecture.read(older) == Architecture.read(tiny_model("llama3"))
+
+
+@pytest.mark.parametrize("older_name", ["su", "yarn", "longrope"])
+def test_long_rope_in_its_older_spellings_ends_the_context_where_its_frequencies_change(
+    tiny_model, tmp_path, older_name
+):
+    scaling = {"type": older_name, "short_factor": LONG_ROPE["short_factor"], "long_factor": LONG_ROPE["long_factor"]}
+    older = edited(tiny_model("phi3"), tmp_path, ["rope_parameters"], rope_scaling=scaling, partial_rotary_factor=0.75)
+    assert Architecture.read(older) == Architecture.read(tiny_model("phi3"))
+    assert Architecture.read(older).max_context == 1024
+
+
+def test_yarn_added_to_a_config_lengthens_the_context(tiny_model, tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    folder = edited(tiny_model("qwen3"), tmp_path, ["rope_parameters"], rope_scaling=scaling, rope_theta=1e4)
+    prompt = [index % 251 for index in range(2100)]
+    (reply,) = generate(load_engine(folder), prompt)
+    expected = reference_log_probs(load_reference(folder), prompt, reply.token_ids)
+    assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert Architecture.read(folder).max_context == 8192
+
+
+@pytest.mark.parametrize("cache", ["empty", "damaged", "unwritable"])
+def test_the_cache_of_resolved_configs_changes_nothing(tiny_model, tmp_path, monkeypatch, cache):
+    expected = Architecture.read(tiny_model("smollm3"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if cache == "unwritable":
+        (tmp_path / "cache").touch()
+    elif cache == "damaged":
+        Architecture.read(tiny_model("smollm3"))
+        (entry,) = tmp_path.rglob("*.json")
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert Architecture.read(tiny_model("smollm3")) == expected
 
 
 def test_sharded_files_load(tiny_model, tmp_path):

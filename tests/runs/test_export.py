@@ -12,9 +12,20 @@ from megatron_rl.cli import main
 from megatron_rl.store.folder import RunFolder
 from rl_base.runtime.errors import Interrupted
 from tests.support.serving import HELLO
-from tests.support.tiny_models import CHAT_TEMPLATE, byte_tokenizer, load_reference
+from tests.support.tiny_models import ARCHITECTURES, CHAT_TEMPLATE, byte_tokenizer, load_reference
 
 END_OF_TURN, END_OF_TEXT, BEGIN = 257, 258, 259
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_transformers_computes_the_same_from_an_export_as_from_its_source(replay, tiny_model, architecture):
+    source = tiny_model(architecture)
+    run = replay(f"model={source}", "optimizer.lr=0")
+    ids = torch.arange(40)[None]
+    for folder in both_exports(run):
+        exported, initial = load_reference(folder), load_reference(source)
+        assert type(exported) is type(initial)
+        assert torch.equal(exported(ids).logits, initial(ids).logits)
 
 
 def edit_json(path, **changes):

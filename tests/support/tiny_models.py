@@ -1,5 +1,7 @@
 """Tiny random checkpoints, written by transformers."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,16 +19,27 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+# As in Phi-4-mini, which rotates three quarters of each head.
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+}
 ARCHITECTURES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("Mistral", {"head_dim": 24, "num_key_value_heads": 4}),
+    "phi3": ("Phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 1024, "pad_token_id": None}),
     "qwen2": ("Qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3_moe": (
         "Qwen3Moe",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
     ),
+    "smollm3": ("SmolLM3", {"rope_parameters": YARN, "no_rope_layer_interval": 2, "pad_token_id": None}),
 }
 
 
@@ -64,7 +77,7 @@ def write_tiny_model(folder, architecture="llama", tokenizer="bytes", chat_templ
         "eos_token_id": tokens.eos_token_id,
     }
     torch.manual_seed(seed)
-    config = getattr(transformers, f"{family}Config")(**settings | particulars | config_overrides)
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(settings | particulars | config_overrides))
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:  # they start as all ones or zeros, which would hide a mix-up
