@@ -1,6 +1,7 @@
 """Replays decode steps as CUDA graphs, one for each bucket of batch sizes."""
 
 import bisect
+import functools
 import gc
 from collections.abc import Callable
 
@@ -11,6 +12,12 @@ from rl_base.kernels import StepBatch
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 Step = Callable[[], torch.Tensor]
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class DecodeGraphs:
@@ -25,7 +32,7 @@ class DecodeGraphs:
         self._rows = torch.arange(BUCKETS[-1] + 1, dtype=torch.int32, device=device)
         self._replays: dict[int, Step] = {}
         if device.type == "cuda":
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
     def covers(self, batch: StepBatch) -> bool:
         return batch.longest_chunk == 1 and len(batch.token_ids) <= BUCKETS[-1]

@@ -20,7 +20,8 @@ OVERHEAD = "libraries"
 # In GiB. Python and its libraries were measured on CPU. CUDA's contexts and NCCL's buffers are an allowance.
 _OVERHEAD = {"cpu": {"trainer": 0.45, "engine": 0.2, "others": 0.45}, "cuda": {"trainer": 2.5, "engine": 1.5}}
 _CPU_MICRO_BATCH = 1152  # what fits the processor's caches
-_EFFICIENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 8192, 32768
+_EFFICIENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 8192, 16384
+_SMALLEST_MICRO_BATCH = 4096  # that the plan picks by itself
 _FRAGMENTATION = 1.15  # micro-batches vary in size, which leaves holes in CUDA's allocator
 
 Parts = dict[str, float]
@@ -65,14 +66,15 @@ class MemoryPlan:
 
     @property
     def cache_budget(self) -> CacheBudget:
-        """`spare` is what the rollouts add to a GPU whose models are loaded. The contexts exist by then."""
+        """`spare` is what the rollouts add to a GPU whose models are loaded. NCCL's buffers come later too."""
         config, planned = self.sizes.config, int(self.cache)
         warm_up = self.on_gpu and self.shares_device and not self.takes_turns
         if config.inference.memory_share or not self.on_gpu:
             return CacheBudget(planned, planned, 0, warm_up)
         loaded = ("weights", "reference weights", "optimizer", "hand-off buffer", OVERHEAD)
         beside = self.trainer("rollout") if self.shares_device else {}
-        spare = self.sizes.engine_step + sum(size for part, size in beside.items() if part not in loaded) + GIB
+        spare = self.sizes.engine_step + sum(size for part, size in beside.items() if part not in loaded)
+        spare += GIB if config.parallel.world_size == config.inference.tensor == 1 else 2.5 * GIB
         return CacheBudget(planned, int(_least_cache(self.sizes)), int(spare), warm_up)
 
     @property
@@ -100,7 +102,8 @@ class MemoryPlan:
             parts |= {"gradients": sizes.gradients, "activations": working}
         elif not self.takes_turns:
             parts["gradients"] = sizes.gradients
-        if phase == "refit" or (phase == "rollout" and self.on_gpu):  # the export follows an evaluation
+        # The export gathers them while the cache is there. It never meets the activations.
+        if phase == "refit" or (phase == "rollout" and self.on_gpu and "activations" not in parts):
             parts["gathered weights"] = sizes.gathered
         return parts
 
@@ -155,15 +158,25 @@ def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
     if plan.takes_turns and plan.peak("update") > capacity:
         plan = replace(plan, frees_engine_weights=True)
     if not chosen:
-        beside_cache = plan.shares_device and not plan.takes_turns  # where a token more is a token less for the cache
-        largest = _EFFICIENT_MICRO_BATCH if beside_cache else _LARGEST_MICRO_BATCH // config.parallel.pipeline
-        options = [replace(plan, micro_batch_tokens=tokens) for tokens in range(max(largest, 4096), 0, -512)]
-        plan = next((it for it in options if _update_fits(it)), options[-1])
+        options = [replace(plan, micro_batch_tokens=tokens) for tokens in _micro_batch_sizes(plan)]
+        plan = next((it for it in options if _update_fits(it)), plan)
     if cache is None:
         in_use = _total(plan.parts("rollout") if plan.shares_device else plan.engine("rollout"))
-        most = MOST_CACHED_TOKENS * sizes.cache_per_token
-        plan = replace(plan, cache=max(min(int(plan.cache + capacity - in_use) - 1, most), plan.cache))
+        rest = min(int(plan.cache + capacity - in_use) - 1, MOST_CACHED_TOKENS * sizes.cache_per_token)
+        # A plan that does not fit may still run, since replies are seldom of full length.
+        fallback = max(DEFAULT_MEMORY_SHARE * (capacity - sizes.engine_weights), plan.cache)
+        plan = replace(plan, cache=rest if rest >= plan.cache else fallback)
     return plan
+
+
+def _micro_batch_sizes(plan: MemoryPlan) -> range:
+    """The largest first. Beyond the efficient size one saves only the second pass over a long episode."""
+    config = plan.sizes.config
+    largest = max(_LARGEST_MICRO_BATCH // config.parallel.pipeline, plan.sizes.longest_episode, _SMALLEST_MICRO_BATCH)
+    # With a lag a token more is a token less for the cache. A cache set by hand hints at other programs on the GPU.
+    if (plan.shares_device and not plan.takes_turns) or config.inference.memory_share or config.inference.num_blocks:
+        largest = _EFFICIENT_MICRO_BATCH
+    return range(-(-largest // 512) * 512, _SMALLEST_MICRO_BATCH - 1, -512)
 
 
 def _update_fits(plan: MemoryPlan) -> bool:

@@ -76,7 +76,7 @@ class Sizes:
         residual = size * hidden / (tensor if parallel.sequence or shape.experts else 1)
         heads = 2 * size * (shape.heads + shape.kv_heads) * shape.head_dim + 4 * shape.heads
         if copies := shape.active_experts:
-            mlp = size * copies * hidden + (2 * size * copies * ffn + 14 * shape.experts + 20 * copies) / tensor
+            mlp = size * copies * hidden + (2 * size * copies * ffn + 9 * shape.experts + 20 * copies) / tensor
             passing = 4.5 * size * copies * hidden
         else:
             mlp, passing = 2 * size * ffn / tensor, 3 * size * ffn / tensor + residual
