@@ -10,7 +10,7 @@ from inference_server.chat.messages import Message
 from inference_server.chat.parsers import THINK_CLOSE, THINK_OPEN, TOOL_PARSERS, ReplyParser, ThinkParser
 from inference_server.chat.template import ChatTemplate, TemplateOptions
 from inference_server.chat.tokenizer import Vocabulary, declared_end_ids, load_tokenizer
-from inference_server.chat.tool_probe import parsers_that_read
+from inference_server.chat.tool_probe import parsers_that_read, renders_calls
 from inference_server.config import InferenceConfig
 from inference_server.generation import InvalidRequest
 from inference_server.token_ids import as_token_ids
@@ -69,8 +69,9 @@ def _choose_tool_parser(
         return wanted, None if wanted in readers else doubt + "".join(f"; {name} can" for name in readers)
     if readers:
         return usual if usual in readers else readers[0], None
-    if usual and (opener := TOOL_PARSERS[usual].opener) and opener in template.source:
-        return usual, None  # the template asks for the family's format, though it never renders a call
+    opener = TOOL_PARSERS[usual].opener if usual else None
+    if opener and opener in template.source and not renders_calls(template):
+        return usual, None  # the template only describes the family's format
     return None, (
         "no parser for tool calls: this model's chat template writes none that a parser reads back, so calls come "
         "back as text; `tool_parser` names a parser to use all the same"

@@ -41,6 +41,10 @@ def parsers_that_read(template: ChatTemplate, vocabulary: Vocabulary) -> list[st
     return readers
 
 
+def renders_calls(template: ChatTemplate) -> bool:
+    return _CALL.name in _rendered_call(template)
+
+
 def _rendered_call(template: ChatTemplate) -> str:
     """All between the prompt and the tool's result."""
     options = TemplateOptions(_TOOLS)

@@ -21,7 +21,7 @@ OVERHEAD = "libraries"
 _OVERHEAD = {"cpu": {"trainer": 0.45, "engine": 0.2, "others": 0.45}, "cuda": {"trainer": 2.5, "engine": 1.5}}
 _CPU_MICRO_BATCH = 1152  # what fits the processor's caches
 _EFFICIENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 8192, 16384
-_SMALLEST_MICRO_BATCH = 4096  # that the plan picks by itself
+_SMALLEST_MICRO_BATCH = 1024  # that the plan picks by itself
 _FRAGMENTATION = 1.15  # micro-batches vary in size, which leaves holes in CUDA's allocator
 
 Parts = dict[str, float]
@@ -96,8 +96,8 @@ class MemoryPlan:
             building = sizes.gradients + sizes.weights * (config.parallel.data > 1)
             return parts | {"gradients": max(building - parts["optimizer"] - parts["reference weights"], 0)}
         if phase == "update" or (config.rollout.lag and phase == "rollout"):
-            tokens = min(max(self.micro_batch_tokens, sizes.longest_episode), sizes.step_tokens)
-            passes = sizes.activations(tokens) * (_FRAGMENTATION if self.on_gpu else 1)
+            tokens = min(self.micro_batch_tokens, sizes.step_tokens)
+            passes = (sizes.activations(tokens) + sizes.prefix_cache(tokens)) * (_FRAGMENTATION if self.on_gpu else 1)
             working = max(passes, sizes.optimizer_chunk * offloaded) + sizes.logits(tokens) + sizes.step_data
             parts |= {"gradients": sizes.gradients, "activations": working}
         elif not self.takes_turns:
@@ -159,7 +159,7 @@ def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
         plan = replace(plan, frees_engine_weights=True)
     if not chosen:
         options = [replace(plan, micro_batch_tokens=tokens) for tokens in _micro_batch_sizes(plan)]
-        plan = next((it for it in options if _update_fits(it)), plan)
+        plan = next((it for it in options if _update_fits(it)), min(options, key=lambda it: it.peak("update")))
     if cache is None:
         in_use = _total(plan.parts("rollout") if plan.shares_device else plan.engine("rollout"))
         rest = min(int(plan.cache + capacity - in_use) - 1, MOST_CACHED_TOKENS * sizes.cache_per_token)

@@ -86,6 +86,16 @@ class Sizes:
         per_token = kept + residual + max(passing, 3 * size * hidden) + 4 * shape.head_dim
         return tokens * per_token + size * 2 * ffn * hidden / tensor  # Megatron's stand-in for a weight's gradient
 
+    def prefix_cache(self, tokens: int) -> float:
+        """An episode's keys and values and their fp32 gradients, where it exceeds a micro-batch of `tokens`."""
+        if tokens >= self.longest_episode:
+            return 0
+        shape, parallel = self.shape, self.config.parallel
+        layer = shape.kv_values_per_token / shape.layers / parallel.tensor
+        # Each micro-batch on its way through a pipeline has keys and values of its own, and one layer is at work.
+        gradient_layers = -(-shape.layers // parallel.pipeline) + 1
+        return self.longest_episode * layer * ((shape.layers + 1) * self.itemsize + gradient_layers * 4)
+
     def logits(self, tokens: int) -> float:
         vocabulary = -(-self.shape.vocab_size // self.config.parallel.tensor)
         rows = logit_buffer_rows(tokens, KEPT_LOGIT_BYTES // (vocabulary * self.itemsize), vocabulary)
@@ -94,9 +104,9 @@ class Sizes:
 
     @property
     def step_data(self) -> float:
-        """The loss's numbers for all of the step's tokens, and this rank's packed micro-batches."""
-        packed = 64 + self.routing_per_token + 8 * self.config.rollout.top_k
-        return self.step_tokens * (96 + packed / self.config.parallel.data)
+        """This rank's share of the step: the loss's numbers and the packed micro-batches."""
+        per_token = 96 + self.routing_per_token + 4 * self.config.rollout.top_k
+        return self.step_tokens * per_token / self.config.parallel.data
 
     @property
     def routing_per_token(self) -> int:

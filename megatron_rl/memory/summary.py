@@ -23,9 +23,10 @@ def describe(plan: MemoryPlan) -> list[str]:
         f"A micro-batch has up to {plan.micro_batch_tokens} tokens.",
     ]
     if not sizes.config.replay:
+        replies = "reply" if plan.full_replies == 1 else "replies"
         lines.append(
-            f"Each engine's KV cache holds {plan.full_replies} full-length replies, of {sizes.longest_episode} tokens "
-            f"with a prompt of {ASSUMED_PROMPT_TOKENS}."
+            f"Each engine's KV cache holds {plan.full_replies} full-length {replies}, "
+            f"of {sizes.longest_episode} tokens with a prompt of {ASSUMED_PROMPT_TOKENS}."
         )
     if plan.on_gpu:
         lines.append(f"Host memory: about {host_memory(plan) / GIB:.1f} GiB on each host.")
@@ -63,7 +64,7 @@ def host_memory(plan: MemoryPlan) -> float:
     sizes, config = plan.sizes, plan.sizes.config
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", min(config.parallel.world_size, 8)))
     episodes = sizes.step_tokens * (1 + config.rollout.lag) * _held_bytes_per_token(plan)
-    rank = sizes.optimizer * config.trainer.offload_optimizer + episodes + 2 * _GPU_PROCESS_GIB * GIB
+    rank = sizes.optimizer * config.trainer.offload_optimizer + sizes.step_data + 2 * _GPU_PROCESS_GIB * GIB
     return ranks * rank + episodes + (_GPU_PROCESS_GIB + _EXPORT_SHARD_GIB) * GIB
 
 
@@ -78,8 +79,8 @@ def disk(plan: MemoryPlan) -> tuple[float, float, float]:
 
 
 def _held_bytes_per_token(plan: MemoryPlan) -> int:
-    """As Python's objects, and once more on their way."""
-    return 2 * (80 + 2 * plan.sizes.routing_per_token + 40 * plan.sizes.config.rollout.top_k)
+    """Text and arrays: in the worker, on their way, on rank 0, and packed for all ranks."""
+    return 4 * (48 + plan.sizes.routing_per_token + 4 * plan.sizes.config.rollout.top_k)
 
 
 def _place(plan: MemoryPlan) -> str:

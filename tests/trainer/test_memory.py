@@ -152,7 +152,7 @@ def test_a_share_or_a_number_of_blocks_still_holds():
 @pytest.mark.parametrize("gib", range(20, 150, 7))
 def test_no_size_that_the_plan_chooses_is_what_makes_it_too_large(lag, gib):
     smallest = plan(
-        "qwen3_4b", f"rollout.lag={lag}", "trainer.micro_batch_tokens=1", "inference.num_blocks=521", gib=gib
+        "qwen3_4b", f"rollout.lag={lag}", "trainer.micro_batch_tokens=1024", "inference.num_blocks=521", gib=gib
     )
     found = plan("qwen3_4b", f"rollout.lag={lag}", gib=gib)
     assert found.fits == smallest.fits == all(found.peak(phase) <= gib * GIB for phase in PHASES)
