@@ -68,6 +68,12 @@ class BaseEnvironmentConfig(Section):
         return ()
 
     @property
+    def request_fields(self) -> dict[str, Any]:
+        """What it adds to each request for a reply."""
+        fields = {"stop": list(self.stop), "chat_template_kwargs": self.chat_template_kwargs}
+        return {name: value for name, value in fields.items() if value}
+
+    @property
     def references(self) -> list[str]:
         """The code that it names, as file.py:name or module:name."""
         return [it for it in (self.type, *(reward.function for reward in self.graders)) if ":" in it]

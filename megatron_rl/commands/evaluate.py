@@ -101,7 +101,7 @@ def _on_model(collector: Collector, config: Config, chosen: str | None) -> list[
         if not chosen and (config.architecture or config.load or config.revision):
             folder = initial_model(config.model_copy(update={"output_dir": supervisor.folder}))
         elif find_checkpoint(Path(model)):
-            from megatron_rl.store.export import export_checkpoint
+            from megatron_rl.store.checkpoint_export import export_checkpoint
 
             export_checkpoint(Path(model), folder := supervisor.folder / "model")
         else:

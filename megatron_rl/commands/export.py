@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_rl.store.export import export_checkpoint
+    from megatron_rl.store.checkpoint_export import export_checkpoint
 
     if args.output.exists() and (args.output.is_file() or any(args.output.iterdir())):
         raise InputError(f"{args.output} exists and is not an empty folder")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from inference_server.config import InferenceConfig
-from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.store.checkpoints import RunState, find_checkpoint, read_state
-from megatron_rl.store.initial_model import describe_model
-from megatron_rl.store.model_files import Files, copied_files, files_as_trained, to_json
+from megatron_rl.store.model_files import Files, copied_files, to_json
 from megatron_rl.store.records import writing
-from megatron_rl.trainer.backend.checkpointing import load_checkpoint_weights
-from megatron_rl.trainer.backend.model import TreeGPT
-from megatron_rl.trainer.backend.weights import gather_weights
-from megatron_rl.trainer.backend.world import megatron_world
-from rl_base.devices.hardware import choose_dtype
-from rl_base.models.architecture import Architecture
-from rl_base.models.files import find_files
-from rl_base.runtime.errors import InputError
 
 _SHARD_BYTES = 2**31
 _ORIGIN = "megatron_rl.json"
@@ -49,33 +36,6 @@ def exported_step(folder: Path) -> int | None:
         return None
 
 
-def export_checkpoint(path: Path, target: Path) -> None:
-    """On the CPU and in one process, whatever layout wrote the checkpoint."""
-    if not (checkpoint := find_checkpoint(path)):
-        raise InputError(f"{path} is neither a checkpoint nor a run's folder with one")
-    state, cpu = read_state(checkpoint), torch.device("cpu")
-    files = _files_of(state)
-    shape = Architecture.from_config(json.loads(files["config.json"]))
-    with megatron_world(ParallelConfig(), cpu):
-        model = TreeGPT(shape, ParallelConfig(), choose_dtype(state.precision, cpu), recompute=False)
-        load_checkpoint_weights(model, checkpoint)
-        export_step(gather_weights(model), files, state.run_id, state.step, target.absolute())
-
-
-def _files_of(state: RunState) -> Files:
-    model, architecture, revision = state.config["model"], state.config["architecture"], state.config.get("revision")
-    source, settings = find_files(model, revision=revision), state.config["inference"]
-    inference = {key: settings[key] for key in ("tokenizer", "trust_remote_code", "chat_template")}
-    with tempfile.TemporaryDirectory() as scratch:
-        description = describe_model(model, architecture, revision)
-        if architecture is not None:  # as the run's initial_model/ was
-            _write_files(copied_files(source, description), source := Path(scratch) / "model")
-        if state.chat_template is not None:
-            inference["chat_template"] = Path(scratch) / "template.jinja"
-            inference["chat_template"].write_text(state.chat_template, encoding="utf-8")
-        return files_as_trained(source, InferenceConfig(**inference))
-
-
 def _write_model(weights: Weights, files: Files, target: Path) -> None:
     """What `target` held stays until the new model is whole."""
     draft, replaced = (target.with_name(f".{target.name}.{suffix}") for suffix in ("draft", "replaced"))
@@ -87,7 +47,7 @@ def _write_model(weights: Weights, files: Files, target: Path) -> None:
             dtype, config = _write_weights(weights, draft), json.loads(files["config.json"])
             names = {"dtype", "torch_dtype"} & config.keys() | {"dtype"}
             config |= dict.fromkeys(sorted(names), str(dtype).removeprefix("torch."))
-            _write_files(files | {"config.json": to_json(config)}, draft)
+            write_files(files | {"config.json": to_json(config)}, draft)
             if target.exists():
                 target.rename(replaced)
             draft.rename(target)
@@ -96,7 +56,7 @@ def _write_model(weights: Weights, files: Files, target: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _write_files(files: Files, folder: Path) -> None:
+def write_files(files: Files, folder: Path) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

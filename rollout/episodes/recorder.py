@@ -9,7 +9,6 @@ from typing import Any
 from rollout.endpoint import Completion, ContextExceeded, Endpoint, Sampling
 from rollout.environment_config import MultiTurnConfig
 from rollout.episodes.messages import storable
-from rollout.episodes.runner import request_fields
 from rollout.reply import Reply
 from rollout.schedule import derive_seed
 from rollout.trajectory import Message, Turn
@@ -107,7 +106,7 @@ class Recorder:
         return completion
 
     def _with_settings(self, request: dict[str, Any]) -> dict[str, Any]:
-        settings = request_fields(self._config)
+        settings = self._config.request_fields
         if own_stop := request.get("stop"):
             own_stop = [own_stop] if isinstance(own_stop, str) else own_stop
             settings["stop"] = list(dict.fromkeys([*own_stop, *self._config.stop]))

@@ -2,11 +2,10 @@
 
 import asyncio
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rollout.data.columns import Columns
 from rollout.endpoint import Endpoint, Sampling
-from rollout.environment_config import BaseEnvironmentConfig
 from rollout.grading.pool import WorkerPool
 from rollout.schedule import TrainerState, derive_seed
 from rollout.trajectory import Row, Trajectory
@@ -47,8 +46,3 @@ class EpisodeRunner(Protocol):
 
     async def run_group(self, assignment: Assignment, services: Services) -> list[Trajectory]:
         """Raises ContextExceeded if the opening prompt is too long."""
-
-
-def request_fields(config: BaseEnvironmentConfig) -> dict[str, Any]:
-    fields = {"stop": list(config.stop), "chat_template_kwargs": config.chat_template_kwargs}
-    return {name: value for name, value in fields.items() if value}

@@ -9,7 +9,7 @@ from rollout.config import RolloutConfig
 from rollout.data.columns import Columns, cell
 from rollout.endpoint import ContextExceeded, Endpoint, RequestRefused
 from rollout.environment_config import DEFAULT_ANSWER_FIELD, SingleTurnConfig
-from rollout.episodes.runner import Assignment, Services, request_fields
+from rollout.episodes.runner import Assignment, Services
 from rollout.grading.calls import Score, Scored
 from rollout.grading.forms import Task
 from rollout.grading.grader import Grader
@@ -62,7 +62,7 @@ class SingleTurnRunner:
         row, state = assignment.row, assignment.trainer_state
         prompt, tools = self._prompter.prompt(row), self._prompter.tools(row)
         messages = with_system_prompt(as_messages(prompt), self._config.system_prompt)
-        request = request_fields(self._config) | ({"messages": messages} if self._config.chat else {"prompt": prompt})
+        request = self._config.request_fields | ({"messages": messages} if self._config.chat else {"prompt": prompt})
         try:
             samples = await _sample(services.endpoint, request | ({"tools": tools} if tools else {}), assignment)
         except RequestRefused as refusal:

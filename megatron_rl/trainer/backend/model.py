@@ -26,7 +26,7 @@ _MIXERS = {Attention: TreeAttention}  # what implements each kind of spec
 
 
 class TreeGPT(GPTModel):
-    """Called with a packed batch. The last stage returns each term's log-probability and entropy."""
+    """Called with a packed batch. The last stage returns each sampled token's log-probability and entropy."""
 
     def __init__(self, shape: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: bool) -> None:
         config = _transformer_config(shape, parallel, dtype, recompute)
