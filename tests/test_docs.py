@@ -40,6 +40,11 @@ def test_links_commands_and_configs(page, tmp_path):
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
+    for path in re.findall(
+        r"`((?:inference_server|megatron_rl|rl_base|rollout|tests)/[\w/]*(?:\.py|/))`", page.read_text()
+    ):
+        assert (ROOT / path).exists(), path
+
     for line in "".join(blocks(page, "bash")).replace("python train_rl.py", "megatron-rl train").splitlines():
         if line.startswith("megatron-rl "):
             assert cli.parse_command(shlex.split(line, comments=True)[1:])
