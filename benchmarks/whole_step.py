@@ -67,7 +67,7 @@ def time_ours(workload: Workload, steps: int, *overrides: str) -> StepTiming:
         command = [*TRAIN, str(write_config(folder, workload, steps)), *overrides]
         estimate = None
         if not torch.cuda.is_available():  # there it is of the GPU's memory, and the peak is the host's
-            estimate = float(subprocess.check_output([*command, "--check"], text=True).split()[-1])
+            estimate = planned_peak(subprocess.check_output([*command, "--check"], text=True))
         finished, steps_taken = run_watched(command), read_metrics(folder / "run")[1:]
         if any(step["tokens/trained"] != step["tokens/generated"] for step in steps_taken):
             raise RuntimeError("some samples were left out of an update, so its rate would flatter us")
@@ -84,6 +84,12 @@ def time_trl(workload: Workload, steps: int, micro_batch: int, seconds: float = 
         command = [sys.executable, "-m", "benchmarks.trl_peer", str(job)]
         finished = run_watched(command, os.environ | _KEEP_FREED_MEMORY | first_gpu)
         return StepTiming(max(read_metrics(job.parent), key=step_rate), finished.peak_gib, finished.own_peak_gib)
+
+
+def planned_peak(check_output: str) -> float:
+    """In GiB, from the row of `--check`'s table that has each phase's."""
+    [row] = [line.split()[2:] for line in check_output.splitlines() if line.split()[:2] == ["#", "peak"]]
+    return max(map(float, row))
 
 
 def step_rate(step: dict[str, float]) -> float:

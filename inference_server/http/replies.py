@@ -47,11 +47,11 @@ class Choice(ABC):
         """What stop strings and parsers took from a whole reply. Rewards read it."""
         ids, fields = generation.token_ids, {}
         sampled = ReplyText(self.vocabulary, starts_text=True).push(ids, last=True)
-        if sampled != (written["message"]["content"] if "message" in written else written["text"]):
-            fields["sampled_text"] = sampled
         spelled = spell(self.vocabulary, ids) if self._request.stop else ""
         if found := [stop for stop in self._request.stop if stop in spelled]:
             fields["stop_reason"] = min(found, key=spelled.index)
+        if found or sampled != (written["message"]["content"] if "message" in written else written["text"]):
+            fields["sampled_text"] = sampled
         return fields
 
     def record_as_lists(self, generation: CompactGeneration) -> Json:

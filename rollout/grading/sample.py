@@ -29,7 +29,7 @@ class Sample:
             )
             sampled = f"{_THINK_OPEN}\n{thoughts}\n{_THINK_CLOSE}\n\n" if thoughts else ""
             sampled += "\n".join(filter(None, [message["content"], *calls])) + stop
-        return cls(message, reply.turn, sampled, stop)
+        return cls(message, reply.turn, sampled, stop if stop in sampled else "")  # a special token is no text
 
     def text(self, reasoning: bool, keep_stop: bool) -> str:
         """Tool calls stay in it, as the model wrote them."""
