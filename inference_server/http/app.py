@@ -1,25 +1,22 @@
 """The Quart app: routes, the API key, and replies as JSON or as server-sent events."""
 
-import asyncio
 import hmac
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Any
 
-import msgpack
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic_core import to_json
 from quart import Quart, Response, request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from inference_server.chat.format import ChatFormat
 from inference_server.http.chat_completions import ChatCompletions
 from inference_server.http.completions import Completions
+from inference_server.http.encodings import encode, encode_event
 from inference_server.http.errors import ApiError
 from inference_server.http.metrics import ServerMetrics
-from inference_server.http.replies import Job, Json
+from inference_server.http.replies import Job, Json, in_thread_if
 from inference_server.launch import Launch
 from inference_server.transport.client import InferenceClient
 from inference_server.transport.coordinator import Coordinator
@@ -47,6 +44,7 @@ class Server:
         self._text = Completions(chat_format.vocabulary)
         self._metrics = ServerMetrics(coordinator)
         self._started = int(time.time())
+        self._preparing = 0  # requests
 
         self.app = app = Quart(__name__, static_folder=None)
         app.config.update(MAX_CONTENT_LENGTH=launch.config.max_body_bytes, RESPONSE_TIMEOUT=None)
@@ -91,15 +89,20 @@ class Server:
         started = time.monotonic()
         body = await request.get_data(cache=False, as_text=False, parse_form_data=False)
         max_context = self._coordinator.max_context()
-        inline = len(body) <= _INLINE_BODY_BYTES
-        job = prepare(body, max_context) if inline else await asyncio.to_thread(prepare, body, max_context)
+        # Before the template, which is most of what a request costs here.
+        self._coordinator.check_room(self._preparing + self._client.open_requests)
+        self._preparing += 1
+        try:
+            job = await in_thread_if(len(body) > _INLINE_BODY_BYTES, prepare, body, max_context)
+        finally:
+            self._preparing -= 1
         self._check_model(job.request.model)
         job.check_fits(max_context)
         if not job.request.stream:
             compact = request.headers.get("Accept") == COMPACT_REPLY
             reply = await job.whole_reply(self._client, self._model, compact)
             self._metrics.reply_seconds.observe(time.monotonic() - started)
-            return Response(msgpack.packb(reply), content_type=COMPACT_REPLY) if compact else _json(reply)
+            return Response(reply, content_type=COMPACT_REPLY if compact else "application/json")
         chunks = job.chunks(self._client, self._model)
         first = await anext(chunks)  # until now a failure can still have its own status
         self._metrics.first_chunk_seconds.observe(time.monotonic() - started)
@@ -109,11 +112,11 @@ class Server:
     async def _events(self, first: Json, rest: AsyncGenerator[Json], started: float) -> AsyncGenerator[bytes]:
         async with aclosing(rest):
             try:
-                yield _event(first)
+                yield encode_event(first)
                 async for chunk in rest:
-                    yield _event(chunk)
+                    yield encode_event(chunk)
             except Exception as error:  # no [DONE] follows, so that no client takes the reply for whole
-                yield _event(ApiError.from_exception(error).body)
+                yield encode_event(ApiError.from_exception(error).body)
                 return
         self._metrics.reply_seconds.observe(time.monotonic() - started)
         yield b"data: [DONE]\n\n"
@@ -148,16 +151,4 @@ class Server:
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_strict_json(body), status, headers, content_type="application/json")
-
-
-def _event(body: Json) -> bytes:
-    # Some clients split events with `str.splitlines`, which also breaks at these three characters.
-    data = _strict_json(body)
-    for separator in "\x85\u2028\u2029":
-        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + data + b"\n\n"
-
-
-def _strict_json(body: Any) -> bytes:
-    return to_json(body, inf_nan_mode="null")
+    return Response(encode(body), status, headers, content_type="application/json")

@@ -1,6 +1,7 @@
 """The server process: the coordinator and the HTTP app on one event loop."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -8,10 +9,10 @@ import sys
 from contextlib import suppress
 
 import hypercorn.asyncio.run
-from hypercorn.asyncio.tcp_server import TCPServer
 
 from inference_server.chat.format import ChatFormat
 from inference_server.http.app import Server
+from inference_server.http.connections import Connection
 from inference_server.launch import Launch
 from inference_server.transport.auth import api_key_from_environment
 from inference_server.transport.client import InferenceClient
@@ -25,27 +26,12 @@ _TRAINING_MAX_REQUESTS = 1 << 20  # a run bounds its own requests
 _KEEP_ALIVE_SECONDS = 600  # so long that no client, however busy, has an idle connection closed under its request
 
 
-class _Connection(TCPServer):
-    """Hypercorn (0.17, 0.18) holds a connection that its client has closed until the keep-alive time is over."""
-
-    _client_left = False
-
-    async def _read_data(self) -> None:
-        await super()._read_data()
-        self._client_left = True
-        await self.idle_task.stop()
-
-    async def _idle_timeout(self) -> None:
-        if not self._client_left:  # a reply that ends after its client has left starts the wait anew
-            await super()._idle_timeout()
-
-
 def main(launch: Launch) -> None:
     log_to_terminal("server")
     # asyncio would print this for each queued chunk of a stream whose client has just left.
     logging.getLogger("asyncio").addFilter(lambda record: record.msg != "socket.send() raised exception.")
     _allow_many_connections()
-    hypercorn.asyncio.run.TCPServer = _Connection  # type: ignore[misc]
+    hypercorn.asyncio.run.TCPServer = Connection  # type: ignore[misc]
     if not launch.config.tokenizer and not launch.config.trust_remote_code:
         _hide_torch()
     chat_format = ChatFormat.load(launch.model_folder, launch.config)
@@ -53,6 +39,8 @@ def main(launch: Launch) -> None:
     knows_tools = chat_format.template and chat_format.template.reads("tools")
     if chat_format.tool_warning and (knows_tools or not launch.in_training):
         logging.warning(chat_format.tool_warning)
+    gc.freeze()  # a full collection over the libraries' objects would pause every request
+    gc.set_threshold(20_000)  # and with thousands of open requests, collecting often takes a third of the time
     asyncio.run(_serve(launch, chat_format))
 
 

@@ -1,13 +1,15 @@
 """What both endpoints share: from checked prompts to a whole reply or a stream of chunks."""
 
+import asyncio
 import base64
+import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -15,11 +17,14 @@ from inference_server.chat.reply_text import ReplyText, spell
 from inference_server.chat.tokenizer import Vocabulary
 from inference_server.compact_generation import AnyGeneration, CompactGeneration
 from inference_server.generation import ContextLengthExceeded, Generation, InvalidRequest, SamplingParams
+from inference_server.http.encodings import Json, encode, encode_with_choices
 from inference_server.http.requests import GenerationRequest
 from inference_server.transport.client import InferenceClient
 from rl_base.runtime.arrays import KEPT_IDS, LOG_PROBS, encode_array, unpad_rows
 
-Json = dict[str, Any]
+T = TypeVar("T")
+_INLINE_TOKENS = 4096  # with log-probabilities. A prompt's ids cost a small part of that
+_PIECES_IN_A_TURN = 32
 LOWEST_LOG_PROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell
 
 
@@ -119,24 +124,29 @@ class Job:
                     "`clamp_max_tokens`",
                 )
 
-    async def whole_reply(self, client: InferenceClient, model: str, compact: bool = False) -> Json:
+    async def whole_reply(self, client: InferenceClient, model: str, compact: bool = False) -> bytes:
         prompts = [np.array(prompt, np.int32) for prompt in self.prompts] if compact else []
+
+        def write(generation: CompactGeneration) -> bytes:
+            index, choice = generation.index, self.choices[generation.index]
+            whole = choice.whole(generation)
+            if compact:
+                record = record_as_arrays(prompts[index // self.request.n], generation)
+            else:
+                record = choice.record_as_lists(generation)
+            whole.get("message", whole).update(record | choice.further_fields(generation))
+            return encode({"index": index, **whole, **choice.left_out(generation, whole)}, compact)
+
         finished: dict[int, CompactGeneration] = {}
-        written: dict[int, Json] = {}
+        written: dict[int, bytes] = {}
         async with aclosing(client.submit_compact(self.prompts, self.params, self.request.n)) as generations:
             async for generation in generations:
-                index, choice = generation.index, self.choices[generation.index]
-                whole = choice.whole(generation)
-                if compact:
-                    record = record_as_arrays(prompts[index // self.request.n], generation)
-                else:
-                    record = choice.record_as_lists(generation)
-                whole.get("message", whole).update(record | choice.further_fields(generation))
-                finished[index] = generation
-                written[index] = {"index": index, **whole, **choice.left_out(generation, whole)}
-        choices = [written[index] for index in sorted(written)]
+                finished[generation.index] = generation
+                is_large = self._is_large(generation, len(self.choices))
+                written[generation.index] = await in_thread_if(is_large, write, generation)
         usage = self._usage([finished[index] for index in sorted(finished)])
-        return {**self._envelope(self.choices[0].whole_object, model), "choices": choices, "usage": usage}
+        fields = {**self._envelope(self.choices[0].whole_object, model), "usage": usage}
+        return encode_with_choices(fields, [written[index] for index in sorted(written)], compact)
 
     async def chunks(self, client: InferenceClient, model: str) -> AsyncGenerator[Json]:
         envelope = self._envelope(self.choices[0].chunk_object, model)
@@ -144,8 +154,11 @@ class Job:
         envelope |= {"usage": None} if with_usage else {}
         so_far = [Generation() for _ in self.choices]
         unsent: dict[int, Generation] = {}
+        counter = itertools.count(1)
         async with aclosing(client.submit(self.prompts, self.params, self.request.n, stream=True)) as pieces:
             async for piece in pieces:
+                if next(counter) % _PIECES_IN_A_TURN == 0:  # while pieces are waiting, nothing else here would yield
+                    await asyncio.sleep(0)
                 index, choice = piece.index, self.choices[piece.index]
                 if choice.opening_chunk and not so_far[index].token_ids:
                     yield {**envelope, "choices": [{"index": index, **choice.opening_chunk}]}
@@ -155,13 +168,19 @@ class Job:
                 if unsent.setdefault(index, piece) is not piece:
                     unsent[index].extend(piece)
                 if piece.finish_reason or len(unsent[index].token_ids) >= self.request.streaming_interval:
-                    chunk = choice.chunk(unsent.pop(index))
+                    ready = unsent.pop(index)
+                    chunk = await in_thread_if(self._is_large(ready, copies=1), choice.chunk, ready)
                     if piece.finish_reason:
                         whole = CompactGeneration.from_lists(so_far[index])
                         chunk |= choice.record_as_lists(whole) | choice.further_fields(whole)
                     yield {**envelope, "choices": [{"index": index, **chunk}]}
         if with_usage:
             yield {**envelope, "choices": [], "usage": self._usage(so_far)}
+
+    def _is_large(self, piece: AnyGeneration, copies: int) -> bool:
+        """Whether writing it, and as many like it, would hold up other requests."""
+        tokens = len(piece.token_ids) + len(piece.prompt_log_probs) + len(self.choices[piece.index].prompt) // 16
+        return copies * tokens * (1 + self.params.top_log_probs) > _INLINE_TOKENS
 
     def _envelope(self, kind: str, model: str) -> Json:
         identifier = f"{self.choices[0].id_prefix}-{uuid.uuid4().hex}"
@@ -178,6 +197,10 @@ class Job:
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+async def in_thread_if(is_slow: bool, function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.to_thread(function, *arguments) if is_slow else function(*arguments)
 
 
 def refuse_hopeless_text(characters: int, vocabulary: Vocabulary, max_context: int) -> None:

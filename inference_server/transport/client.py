@@ -88,6 +88,10 @@ class InferenceClient:
         self._fail_all(EngineUnavailable, "the client was closed")
         self._close_sockets()
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._pending)
+
     async def add_request(self, prompt_tokens: Any, params: SamplingParams) -> Generation:
         return (await self.sample(prompt_tokens, params, n=1))[0]
 

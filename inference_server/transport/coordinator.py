@@ -120,12 +120,20 @@ class Coordinator:
             raise EngineUnavailable(self.cause)
         return min(engine.hello.max_context for engine in self.engines)
 
+    def check_room(self, known: int) -> None:
+        """Raises Overloaded. `known` is the caller's own count of open requests, which may not all have arrived."""
+        if max(known, len(self._routes)) >= self._max_requests:
+            raise self._overloaded()
+
     def fail_requests(self, cause: str, engine: ConnectedEngine | None = None) -> None:
         """Ends the open requests of one engine, or of all."""
         for route_id, route in list(self._routes.items()):
             if engine is None or route.engine is engine:
                 self._refuse(route.client, route.client_request_id, EngineUnavailable(cause))
                 self._abort(route_id)
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(f"the queue is full at {self._max_requests} requests")
 
     def _open_to_other_hosts(self, router: LoopSocket, address: str, key: str) -> None:
         self._sockets.append(demand_key(router.socket, key))
@@ -150,7 +158,7 @@ class Coordinator:
         if not engines:
             self._refuse(client, request.request_id, EngineUnavailable(self.cause))
         elif len(self._routes) >= self._max_requests:
-            self._refuse(client, request.request_id, Overloaded(f"the queue is full at {self._max_requests} requests"))
+            self._refuse(client, request.request_id, self._overloaded())
         elif (client, request.request_id) in self._route_ids:
             self._abort(self._route_ids[client, request.request_id])
             self._refuse(client, request.request_id, InvalidRequest("this request id is already in use"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import zmq
 
-_MESSAGES_PER_TURN = 128  # then other tasks get the loop, however fast messages arrive
+_TURN_SECONDS = 0.01  # then other tasks get the loop, however fast messages arrive
 
 
 class LoopSocket:
@@ -44,12 +44,13 @@ class LoopSocket:
 
     def _read(self) -> None:
         self._read_scheduled = False
-        for _ in range(_MESSAGES_PER_TURN):
-            if self.socket.closed:
-                return
+        deadline = self._loop.time() + _TURN_SECONDS
+        while not self.socket.closed:
             try:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
                 return
             self._schedule_read()
             self._on_message(frames)
+            if self._loop.time() > deadline:
+                return

@@ -87,6 +87,7 @@ def test_a_full_queue_is_a_429_with_retry_after(scripted):
     for stream in (False, True):
         answer = scripted.post_chat(stream=stream)
         assert (answer.status, answer.headers["Retry-After"], answer.error["code"]) == (429, "1", "overloaded")
+    assert scripted.post_chat(messages="not even read").status == 429
     for connection in held:
         connection.close()
     wait_for(lambda: len(scripted.engine.aborted) == 4)
