@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInf
 from rl_base.runtime.errors import InputError
 
 DEFAULT_MEMORY_SHARE = 0.25
+MOST_DRAFTED_TOKENS = 64
+
+Speculation = Literal["auto", "off"] | int
 
 
 class EngineConfig(BaseModel):
@@ -26,8 +29,25 @@ class EngineConfig(BaseModel):
     batch_tokens: int | None = Field(None, ge=1, description="Most tokens in one step: 512 on CPU, 8192 on a GPU.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus reply. By default the model's own.")
     cuda_graphs: bool | None = Field(
-        None, description="Replay decode steps as CUDA graphs. On for dense models on a GPU."
+        None,
+        description="Replay decode steps as CUDA graphs, and plan each while the one before runs. On by default on a "
+        "GPU; for experts, only in bf16 on an H100 or its like.",
     )
+    speculation: Speculation = Field(
+        "auto",
+        description="Guess tokens from the prompt, the reply and its siblings, which changes no reply. `auto` does so "
+        f"while it pays, `off` never, and a number up to {MOST_DRAFTED_TOKENS} always guesses up to that many.",
+    )
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _read_speculation(cls, value: Any) -> Any:
+        word = "off" if value is False else str(value).strip().lower()  # YAML reads a bare off as false
+        if word in ("auto", "off"):
+            return word
+        if word not in map(str, range(MOST_DRAFTED_TOKENS + 1)):
+            raise InputError(f"must be auto, off, or a number of tokens up to {MOST_DRAFTED_TOKENS}, not {value!r}")
+        return int(word) or "off"
 
     def step_tokens(self, device_type: str) -> int:
         return self.batch_tokens or (8192 if device_type == "cuda" else 512)

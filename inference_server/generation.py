@@ -34,6 +34,11 @@ class SamplingParams:
     return_kept_ids: bool = False  # needs top_k from 1 to MAX_KEPT_IDS
     return_routing: bool = False  # gives nothing for a dense model
 
+    @property
+    def has_penalties(self) -> bool:
+        """They depend on all earlier tokens, so a draw cannot start before the one before it is known."""
+        return bool(self.presence_penalty or self.frequency_penalty)
+
 
 @dataclass(kw_only=True, config=ConfigDict(extra="forbid"))
 class Generation:

@@ -4,7 +4,6 @@ Weights travel under their Hugging Face names, through one bounded shared buffer
 table of contents. `engine/handoff.py` is the other end.
 """
 
-import statistics
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -29,6 +28,7 @@ from inference_server.engine.commands import (
     Taken,
 )
 from inference_server.replicas import Replicas
+from inference_server.transport.protocol import EngineStats
 from rl_base.runtime.processes import ChildFailed
 
 __all__ = ["CacheBudget", "Release", "WeightSink", "allocate_gpu_buffer"]
@@ -60,7 +60,7 @@ class WeightSink:
         self._commands_sent = 0
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(launch.weights_address)
-        self.busy_seconds = 0.0  # that an engine has spent on steps, as of the last call
+        self.engine_stats: dict[int, EngineStats] = {}  # by pid, as of the last call
 
     def close(self) -> None:
         self._socket.close(linger=0)
@@ -113,14 +113,14 @@ class WeightSink:
         pids = {self._identities[pid]: pid for pid in self._engines.leader_pids}
         for identity in pids:
             self._socket.send_multipart([identity, frame])
-        busy_seconds: dict[int, float] = {}
-        while not busy_seconds.keys() | self._engines.failures().keys() >= set(pids.values()):
+        stats: dict[int, EngineStats] = {}
+        while not stats.keys() | self._engines.failures().keys() >= set(pids.values()):
             identity, answer = self._receive()
             if isinstance(answer, Taken) and answer.number == self._commands_sent:
-                busy_seconds[pids[identity]] = answer.busy_seconds
+                stats[pids[identity]] = answer.stats
         if failures := self._engines.failures():
             raise ChildFailed("\n".join(failures.values()))
-        self.busy_seconds = statistics.fmean(busy_seconds.values())
+        self.engine_stats = stats
 
     def _receive(self) -> tuple[bytes, Attach | Opened | Taken | None]:
         if not self._socket.poll(_POLL_MILLISECONDS):

@@ -88,8 +88,8 @@ class Loop:
 
         self.store.write_rollouts(step, batch.groups, advantages)
         metrics = {"step": step, **rollout_metrics(step, batch.groups, advantages), **batch.metrics, **trained}
-        engine_seconds = self.sink.busy_seconds if self.sink else 0.0
-        metrics |= self.monitors.end_step(metrics, engine_seconds if hands_off else None)
+        engines = self.sink.engine_stats if self.sink else {}
+        metrics |= self.monitors.end_step(metrics, engines if hands_off else None)
         metrics["rollout/queue_depth"] = len(self.rollouts.ready_steps())
         self._record(metrics, batch.groups, advantages)
 

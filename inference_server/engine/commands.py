@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from inference_server.transport.protocol import EngineStats
 from rl_base.runtime.codec import Codec
 
 
@@ -82,7 +83,7 @@ class Numbered:
 @dataclass(frozen=True)
 class Taken:
     number: int
-    busy_seconds: float
+    stats: EngineStats
 
 
 COMMANDS: Codec[Any] = Codec(Forward | Attach | Attached | Opened | Bucket | Commit | Release | Numbered | Taken)

@@ -1,33 +1,31 @@
 """Continuous batching: each step schedules, runs the model, samples, and reports what finished."""
 
-import math
-import secrets
 import time
-from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 
 from inference_server.config import EngineConfig
 from inference_server.engine.blocks import BlockPool
 from inference_server.engine.commands import CacheBudget, Release
-from inference_server.engine.runner import LOGIT_ROWS, Runner
-from inference_server.engine.sampler import Draws, likeliest, sample
-from inference_server.engine.scheduler import Chunk, Scheduler
+from inference_server.engine.drafter import Drafter
+from inference_server.engine.plan import Chunk
+from inference_server.engine.replies import LaunchedStep, Replies, Reply
+from inference_server.engine.runner import Runner
+from inference_server.engine.sampler import LOGIT_ROWS, Sampler, likeliest
+from inference_server.engine.scheduler import Drafts, Scheduler
 from inference_server.engine.sequence import Sequence
 from inference_server.generation import (
     MAX_KEPT_IDS,
     ContextLengthExceeded,
-    FinishReason,
     Generation,
-    InferenceError,
     InvalidRequest,
 )
 from inference_server.model.decoder import Decoder
 from inference_server.model.tensor_parallel import TensorParallelGroup
-from inference_server.transport.protocol import CompactOutput, EngineStats, Failure, Output, Submit, Welcome, output_for
+from inference_server.transport.protocol import EngineStats, Submit, Welcome
 from rl_base.devices.hardware import choose_device, choose_dtype
 from rl_base.devices.names import Device, Precision
 from rl_base.kernels import choose_kernels
@@ -59,7 +57,12 @@ class Engine:
         self.pool = BlockPool(self.runner.blocks)
         self.max_context = min(config.max_context or model.shape.max_context, self.pool.total * config.block_size)
         self._scheduler = Scheduler(self.pool, config.block_size, config.step_tokens(model.device.type))
-        self._steps = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._sampler, self._drafter = Sampler(model), Drafter(config.speculation, model.device.type)
+        self._replies = Replies(self._scheduler, self.runner.routing if model.shape.experts else None)
+        self._plans_ahead = model.device.type == "cuda" if config.cuda_graphs is None else config.cuda_graphs
+        self._in_flight: LaunchedStep | None = None
+        self._drafts: Drafts = {}
+        self._steps = self._prompt_tokens = self._cached_tokens = 0
         self._busy_seconds = 0.0
 
     @classmethod
@@ -80,9 +83,11 @@ class Engine:
             weight_version=self.weight_version,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
-            generated_tokens=self._generated_tokens,
+            generated_tokens=self._replies.generated_tokens,
             preemptions=self._scheduler.preemptions,
             busy_seconds=self._busy_seconds,
+            drafted_tokens=self._replies.drafted_tokens,
+            accepted_tokens=self._replies.accepted_tokens,
         )
 
     def submit(self, request: Submit) -> None:
@@ -97,21 +102,23 @@ class Engine:
             raise InvalidRequest(f"token id {largest} is outside the model's vocabulary of {vocab_size}")
         if params.return_kept_ids and not 0 < params.top_k <= MAX_KEPT_IDS:
             raise InvalidRequest(f"return_kept_ids needs a top_k from 1 to {MAX_KEPT_IDS}")
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        self._scheduler.waiting.append(Sequence(request, seed, list(request.prompt)))
+        self._scheduler.waiting.append(Sequence.start(request, self.max_context, vocab_size))
 
     def abort(self, request_id: int) -> None:
         self._scheduler.abort(request_id)
+        self._drop_idle_step()
 
     def weights_changed(self, version: int, recompute: bool = False) -> None:
         """Unfinished requests go on under the new weights, on their old keys and values unless `recompute`."""
         self.weight_version = version
         self._scheduler.weights_changed(recompute)
+        self._drop_idle_step()
 
     def release(self, command: Release) -> None:
         """With a pause, unfinished requests are computed again afterwards. Without, they keep the cache."""
         if command.pause or not self.has_work:
             self._scheduler.weights_changed(recompute=True)
+            self._drop_idle_step()
             self.runner.release(command)
             self.paused = command.pause
 
@@ -119,29 +126,55 @@ class Engine:
         """Frees the KV cache until the next request, unless one is using it."""
         self.release(Release())
 
-    def step(self) -> list[Output | CompactOutput | Failure]:
+    def step(self) -> list[Reply]:
+        """Where it can, it launches a step before it waits for the one before, so that the device is never idle."""
         started = time.perf_counter()
-        plan = self._scheduler.schedule()
-        hidden = self.runner.run(plan)
-        sequences: list[Sequence] = []
-        rows: list[int] = []
-        end = 0
+        finishing = self._in_flight
+        self._in_flight = self._launch() if not finishing or self._can_plan_ahead(finishing) else None
+        if not finishing and self._in_flight and not self._can_plan_ahead(self._in_flight):
+            finishing, self._in_flight = self._in_flight, None
+        replies = self._replies.collect(finishing, self.vocabulary) if finishing else []
+        if finishing:
+            self._drafts = self._drafter.propose(self._scheduler.running)
+        self._drop_idle_step()
+        if not self.has_work and self.pool.available != self.pool.total:
+            raise RuntimeError(f"{self.pool.total - self.pool.available} KV blocks are held by no sequence")
+        self._busy_seconds += time.perf_counter() - started
+        return replies
+
+    def _can_plan_ahead(self, step: LaunchedStep) -> bool:
+        needs_tokens = bool(self._drafts) or step.drafted_ids is not None
+        return self._plans_ahead and not needs_tokens and self._scheduler.can_plan_ahead
+
+    def _drop_idle_step(self) -> None:
+        """Nothing waits for a step whose sequences have all ended or been preempted."""
+        if not self._scheduler.running:
+            self._in_flight, self._drafts = None, {}
+
+    def _launch(self) -> LaunchedStep | None:
+        before, slots = self._in_flight, self._scheduler.slots
+        plan = self._scheduler.schedule(ahead=bool(before), drafts=self._drafts)
+        if not plan.tokens:  # each sequence's last token is being drawn
+            return None
+        hidden = self.runner.run(plan, before.draws.token_ids if before else None)
+        sequences, end = plan.sequences.copy(), len(plan.sequences)
+        prefilled = []  # the slot, the position to draw and the row of `hidden`, for each further sequence
         for chunk in plan.chunks:
             start, end = end, end + chunk.end - chunk.start
             if chunk.sequence.needs_prompt_log_probs:
                 self._score_prompt(chunk, hidden[start:end])
             if chunk.end == len(chunk.sequence.token_ids):
-                samples = self._fan_out(chunk.sequence) if chunk.sequence.generated == 0 else [chunk.sequence]
+                samples = [chunk.sequence] if chunk.sequence.forked else self._fan_out(chunk.sequence)
                 sequences += samples
-                rows += [end - 1] * len(samples)
-        for first in range(0, len(rows), LOGIT_ROWS):
-            self._sample(hidden, rows[first : first + LOGIT_ROWS], sequences[first : first + LOGIT_ROWS])
-        messages = self._report(sequences)
-        if not self.has_work and self.pool.available != self.pool.total:
-            raise RuntimeError(f"{self.pool.total - self.pool.available} KV blocks are held by no sequence")
+                prefilled += [(sample.slot, chunk.end, end - 1) for sample in samples]
+        decoded = (plan.slots, plan.positions + 1, np.arange(len(plan.slots)))
+        drawing, positions, rows = np.hstack([decoded, np.array(prefilled, np.int64).reshape(-1, 3).T])
+        state = slots.state.take(drawing)
+        draws = self._sampler.launch(hidden, rows, sequences, state, positions, self.runner.graphs)
+        slots.expect_tokens(drawing)
         self._steps += 1
-        self._busy_seconds += time.perf_counter() - started
-        return messages
+        drafted_ids = None if plan.drafted is None else np.where(plan.drafted, plan.token_ids, -1)
+        return LaunchedStep(sequences, drawing, state, positions, drafted_ids, draws, self.weight_version)
 
     def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
         sequence, done = chunk.sequence, len(chunk.sequence.unsent.prompt_log_probs)
@@ -156,75 +189,12 @@ class Engine:
 
     def _fan_out(self, sequence: Sequence) -> list[Sequence]:
         """The prompt is computed: from here a request is its n samples."""
-        first = sequence.unsent
         self._prompt_tokens += len(sequence.token_ids)
-        self._cached_tokens += first.cached_tokens
-        forks = self._scheduler.fork(sequence, sequence.request.n - 1)
-        for index, fork in enumerate(forks, start=1):
-            fork.unsent = replace(first, index=index)  # validation copies the lists
-        return [sequence, *forks]
-
-    def _sample(self, hidden: torch.Tensor, rows: list[int], sequences: list[Sequence]) -> None:
-        distinct = {row: place for place, row in enumerate(dict.fromkeys(rows))}
-        # Indexing by a list waits for a GPU, which could compute while the draws are prepared.
-        logits = self.model.logits(hidden[list(distinct)] if len(distinct) < len(hidden) else hidden)
-        if len(distinct) < len(rows):
-            logits = logits[[distinct[row] for row in rows]]
-        draws = sample(logits, sequences, self.model.kernels)
-        for row, sequence in enumerate(sequences):
-            if sequence.request.params.max_tokens == 0:
-                sequence.unsent.finish_reason = "length"
-            else:
-                self._append(sequence, draws, row)
-
-    def _append(self, sequence: Sequence, draws: Draws, row: int) -> None:
-        unsent, token = sequence.unsent, draws.token_ids[row]
-        if sequence.weight_version != self.weight_version:
-            sequence.weight_version = self.weight_version
-            unsent.weight_versions.append((sequence.generated, self.weight_version))
-        sequence.token_ids.append(token)
-        unsent.token_ids.append(token)
-        unsent.log_probs.append(draws.log_probs[row])
-        unsent.raw_log_probs.append(draws.raw_log_probs[row])
-        if row in draws.top_log_probs:
-            unsent.top_log_probs.append(draws.top_log_probs[row])
-        if row in draws.kept_ids:
-            unsent.kept_ids.append(draws.kept_ids[row])
-        unsent.finish_reason = self._finish_reason(sequence, token)
-        self._generated_tokens += 1
-
-    def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
-        params, token_bytes = sequence.request.params, self.vocabulary.token_bytes
-        if token in params.stop_token_ids or (token in self.vocabulary.end_token_ids and not params.ignore_eos):
-            return "stop"
-        if params.stop and token < len(token_bytes):
-            stops, text = [stop.encode() for stop in params.stop], sequence.text_tail + token_bytes[token]
-            if any(stop in text for stop in stops):
-                return "stop"
-            sequence.text_tail = text[-max(map(len, stops)) :]
-        if sequence.generated == params.max_tokens or len(sequence.token_ids) == self.max_context:
-            return "length"
-        return None
-
-    def _report(self, sequences: list[Sequence]) -> list[Output | CompactOutput | Failure]:
-        pieces: dict[int, list[Generation]] = defaultdict(list)
-        requests: dict[int, Submit] = {}
-        failed: set[int] = set()
-        for sequence in sequences:
-            piece, request = sequence.unsent, sequence.request
-            scored = piece.prompt_log_probs if sequence.generated <= 1 else []
-            if not math.isfinite(sum(piece.raw_log_probs[-1:] + piece.log_probs[-1:] + scored)):
-                failed.add(request.request_id)
-            elif piece.finish_reason or request.stream:
-                requests[request.request_id] = request
-                pieces[request.request_id].append(piece)
-                sequence.unsent = Generation(index=piece.index)
-                if piece.finish_reason:
-                    if request.params.return_routing and self.model.shape.experts:
-                        piece.routing = self.runner.routing(sequence)
-                    self._scheduler.finish(sequence)
-        for request_id in failed:
-            self.abort(request_id)
-        cause = f"the model's logits are not finite (weight version {self.weight_version})"
-        outputs = [output_for(requests[number], found) for number, found in pieces.items() if number not in failed]
-        return [*outputs, *(Failure(request_id, InferenceError.code, cause) for request_id in failed)]
+        self._cached_tokens += sequence.unsent.cached_tokens
+        samples = self._scheduler.fork(sequence)
+        first = sequence.unsent
+        for fork in samples[1:]:
+            fork.unsent = own = Generation(index=fork.index, cached_tokens=first.cached_tokens)
+            own.prompt_log_probs, own.prompt_top_log_probs = first.prompt_log_probs, first.prompt_top_log_probs
+        sequence.siblings.follow([sample.token_ids for sample in samples])
+        return samples

@@ -1,17 +1,19 @@
-"""Replays decode steps as CUDA graphs, one for each bucket of batch sizes."""
+"""Replays the parts of a step as CUDA graphs, one for each bucket of batch sizes."""
 
 import bisect
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
-from rl_base.kernels import StepBatch
-
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 Step = Callable[[], torch.Tensor]
+
+
+def bucket_for(rows: int) -> int:
+    return BUCKETS[bisect.bisect_left(BUCKETS, rows)]
 
 
 @functools.cache
@@ -20,37 +22,24 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class DecodeGraphs:
-    """A graph reads fixed buffers. Rows beyond the batch compute one token in a spare block that no one reads."""
+class Graphs:
+    """A graph reads fixed buffers. On a CPU the function is called on those, so that all but the capture is tested."""
 
-    def __init__(
-        self, forward: Callable[[StepBatch], torch.Tensor], table_width: int, spare_block: int, device: torch.device
-    ) -> None:
-        self._forward, self._spare_block, self._device = forward, spare_block, device
-        self._token_ids, self._positions = torch.zeros(2, BUCKETS[-1], dtype=torch.int32, device=device)
-        self._table = torch.zeros(BUCKETS[-1], table_width, dtype=torch.int32, device=device)
-        self._rows = torch.arange(BUCKETS[-1] + 1, dtype=torch.int32, device=device)
-        self._replays: dict[int, Step] = {}
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.replays: dict[Hashable, tuple[list[torch.Tensor], Step]] = {}
         if device.type == "cuda":
             self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
-    def covers(self, batch: StepBatch) -> bool:
-        return batch.longest_chunk == 1 and len(batch.token_ids) <= BUCKETS[-1]
-
-    def run(self, batch: StepBatch) -> torch.Tensor:
-        """The result is valid until the next call."""
-        count, width = batch.block_table.shape
-        size = BUCKETS[bisect.bisect_left(BUCKETS, count)]
-        self._token_ids[:count].copy_(batch.token_ids)
-        self._positions[:count].copy_(batch.positions)
-        self._table[:count, :width].copy_(batch.block_table)
-        self._positions[count:size].zero_()
-        self._table[count:size, :1].fill_(self._spare_block)
-        if size not in self._replays:
-            columns = (self._token_ids[:size], self._positions[:size], self._rows[:size])
-            fixed = StepBatch(*columns, self._table[:size], self._rows[: size + 1], longest_chunk=1)
-            self._replays[size] = self._capture(lambda: self._forward(fixed))
-        return self._replays[size]()[:count]
+    def run(self, key: Hashable, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        """`key` must decide the function and the shapes. All graphs share memory: use the result before the next."""
+        if key not in self.replays:
+            buffers = [tensor.clone() for tensor in inputs]
+            self.replays[key] = buffers, self._capture(functools.partial(function, *buffers))
+        buffers, replay = self.replays[key]
+        for buffer, tensor in zip(buffers, inputs, strict=True):
+            buffer.copy_(tensor)
+        return replay()
 
     def _capture(self, step: Step) -> Step:
         if self._device.type != "cuda":

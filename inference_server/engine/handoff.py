@@ -80,7 +80,7 @@ class WeightReceiver:
             self._take(command)
         else:
             self._commit(command)
-        self.socket.send(COMMANDS.encode(Taken(numbered.number, self.engine.stats().busy_seconds)))
+        self.socket.send(COMMANDS.encode(Taken(numbered.number, self.engine.stats())))
 
     def _take(self, command: Bucket) -> None:
         model = self.engine.model

@@ -1,4 +1,4 @@
-"""Owns the KV cache's memory, and runs a plan through the model."""
+"""Owns the KV cache and its block table on the device, and runs a plan through the model."""
 
 from functools import partial
 
@@ -7,16 +7,18 @@ import torch
 
 from inference_server.config import DEFAULT_MEMORY_SHARE, EngineConfig
 from inference_server.engine.commands import COMMANDS, CacheBudget, Forward, Release
-from inference_server.engine.graphs import BUCKETS, DecodeGraphs
-from inference_server.engine.scheduler import Plan
+from inference_server.engine.graphs import BUCKETS, Graphs
+from inference_server.engine.plan import Plan
+from inference_server.engine.sampler import LOGIT_ROWS
 from inference_server.engine.sequence import Sequence
+from inference_server.engine.slots import SPARE_SLOT
+from inference_server.engine.step_inputs import StepInputs, flatten, step_batch
 from inference_server.model.decoder import Decoder
 from rl_base.devices.memory import free_memory, return_freed_memory, returnable_empty
-from rl_base.kernels import LayerCache, StepBatch
+from rl_base.kernels import LayerCache
 from rl_base.models.architecture import Architecture
 from rl_base.runtime.errors import InputError
 
-LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
 MOST_CACHED_TOKENS = 2**22  # bounds the bookkeeping for a tiny model, whose blocks cost next to nothing
 
 
@@ -37,46 +39,52 @@ class Runner:
         if self.blocks < 2:
             raise InputError(f"memory_share {config.memory_share} leaves no room for KV blocks of {block_bytes} bytes")
         self._model, self._block_size = model, size
-        # The experts' grouped products wait for the host on some GPUs, which a graph forbids.
-        suits_graphs = model.device.type == "cuda" and not model.shape.experts
-        self._uses_graphs = suits_graphs if config.cuda_graphs is None else config.cuda_graphs
-        self._cache: list[LayerCache] = []
-        self._graphs: DecodeGraphs | None = None
+        self.uses_graphs = _suits_graphs(model) if config.cuda_graphs is None else config.cuda_graphs
+        self.graphs: Graphs | None = None
         self._graphs_addresses: list[int] = []
+        self._cache: list[LayerCache] = []
+        width = min(-(-(config.max_context or model.shape.max_context) // size), self.blocks)
+        self._table = torch.zeros(0, width, dtype=torch.int32, device=model.device)
         self._allocate()
+        self._grow_table(BUCKETS[-1] + 1 if self.uses_graphs else 1)
         if budget and budget.warm_up:
             self._warm_up(config.step_tokens(model.device.type))
 
-    def run(self, plan: Plan) -> torch.Tensor:
-        """The final hidden state of each of the plan's tokens."""
-        command = Forward(_flatten(plan))
-        self._tell_group(command)
-        return self.forward(command)
+    def run(self, plan: Plan, drawn_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The final hidden state of each of the plan's tokens, and of any padding. It does not wait for the device.
 
-    def forward(self, command: Forward) -> torch.Tensor:
+        `drawn_ids` are those of the step before, for a plan that was made ahead.
+        """
+        shape = self._model.shape
+        command = Forward(flatten(plan, shape.heads // shape.kv_heads, self.uses_graphs))
+        self._tell_group(command)
+        return self.forward(command, drawn_ids)
+
+    def forward(self, command: Forward, drawn_ids: torch.Tensor | None = None) -> torch.Tensor:
         if not self._cache:
             self._allocate()
-        batch, copies = _unflatten(command.step, self._model.device)
-        if len(copies):
-            sources, targets = copies.long().unbind(1)
-            for layer in self._cache:
-                for blocks in (layer.keys, layer.values, layer.routing):
-                    if blocks is not None:
-                        blocks.index_copy_(0, targets, blocks.index_select(0, sources))
-        return self._run(batch)
+        step = StepInputs.upload(command.step, self._model.device)
+        self._change_blocks(step)
+        if step.awaits_draws:
+            token_ids = step.rows[: step.tokens]
+            if drawn_ids is not None:  # only the first rank draws
+                token_ids.copy_(token_ids.where(token_ids >= 0, drawn_ids.index_select(0, (-1 - token_ids).relu())))
+            self._model.tp_group.broadcast(token_ids)
+        return self._run(step)
 
     def routing(self, sequence: Sequence) -> bytes:
         """The experts that its computed tokens went to, as uint8 [tokens, layers, active experts]."""
+        computed = len(sequence.token_ids) - bool(sequence.generated)
         blocks = torch.tensor(sequence.blocks, device=self._model.device)
         layers = [layer.routing[blocks].flatten(0, 1) for layer in self._cache if layer.routing is not None]
-        return torch.stack(layers, dim=1)[: sequence.computed].cpu().numpy().tobytes() if layers else b""
+        return torch.stack(layers, dim=1)[:computed].cpu().numpy().tobytes() if layers else b""
 
     def release(self, command: Release) -> None:
         """Returns once all ranks have given the memory back. The next step takes the cache's again."""
         self._tell_group(command)
         self._cache = []
         if command.weights:
-            self._graphs, self._graphs_addresses = None, []  # they point into the weights too
+            self.graphs, self._graphs_addresses = None, []  # they point into the weights too
             self._model.release_weights()
         if command.weights or self._model.device.type == "cuda":  # a CPU's cache has pages of its own
             return_freed_memory(self._model.device)
@@ -88,19 +96,39 @@ class Runner:
 
     def _warm_up(self, step_tokens: int) -> None:
         """The largest step and each graph, on tokens in the spare block."""
-        for tokens in (step_tokens, *(reversed(BUCKETS) if self._graphs else ())):
-            rows = torch.arange(tokens + 1, dtype=torch.int32, device=self._model.device)
-            zeros = torch.zeros_like(rows[1:])
-            batch = StepBatch(zeros, zeros, rows[:-1], zeros[:, None] + self.blocks, rows, longest_chunk=1)
-            hidden = self._run(batch)
+        shape = self._model.shape
+        for tokens in (step_tokens, *(reversed(BUCKETS) if self.graphs else ())):
+            zeros = np.zeros(tokens, np.int32)
+            plan = Plan([None] * tokens, zeros + SPARE_SLOT, zeros, zeros)  # type: ignore[list-item]
+            hidden = self.forward(Forward(flatten(plan, shape.heads // shape.kv_heads, self.uses_graphs)))
             if self._model.tp_group.rank == 0:
                 self._model.logits(hidden[:LOGIT_ROWS]).float().log_softmax(-1)
 
-    def _run(self, batch: StepBatch) -> torch.Tensor:
-        return self._graphs.run(batch) if self._graphs and self._graphs.covers(batch) else self._forward(batch)
+    def _change_blocks(self, step: StepInputs) -> None:
+        if step.most_slots > len(self._table):
+            self._grow_table(max(step.most_slots, 2 * len(self._table)))
+        if step.table_writes.numel():
+            slots, columns, blocks = step.table_writes.unbind()
+            self._table.index_put_((slots, columns), blocks)
+        if step.copies.numel():
+            sources, targets = step.copies.long().unbind(1)
+            for layer in self._cache:
+                for part in (layer.keys, layer.values, layer.routing):
+                    if part is not None:
+                        part.index_copy_(0, targets, part.index_select(0, sources))
 
-    def _forward(self, batch: StepBatch) -> torch.Tensor:
-        return self._model.hidden_states(batch, self._cache)
+    def _grow_table(self, slots: int) -> None:
+        self._table = torch.cat([self._table, self._table.new_zeros(slots - len(self._table), self._table.shape[1])])
+        self._table[SPARE_SLOT].fill_(self.blocks)
+        if self.graphs:  # they point into the old one
+            self.graphs = Graphs(self._model.device)
+
+    def _run(self, step: StepInputs) -> torch.Tensor:
+        forward = partial(self._forward, step.tokens, step.tile_tokens)
+        return self.graphs.run(step.tokens, forward, step.rows) if self.graphs and step.in_graph else forward(step.rows)
+
+    def _forward(self, tokens: int, tile_tokens: int, rows: torch.Tensor) -> torch.Tensor:
+        return self._model.hidden_states(step_batch(rows, tokens, tile_tokens, self._table), self._cache)
 
     def _allocate(self) -> None:
         model, shape, size = self._model, self._model.own_shape, self._block_size
@@ -114,32 +142,15 @@ class Runner:
         ]
         # Graphs point into the cache. They stay valid if it comes back where it was.
         # The ranks decide as one: capturing runs an extra step, whose all-reduces every member must join.
-        addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self._uses_graphs]
+        addresses = [part.data_ptr() for part in (heads, routing) if part is not None and self.uses_graphs]
         if not model.tp_group.minimum(int(addresses == self._graphs_addresses)):
             self._graphs_addresses = addresses
-            self._graphs = DecodeGraphs(self._forward, -(-shape.max_context // size), self.blocks, model.device)
+            self.graphs = Graphs(model.device)
 
 
-def _flatten(plan: Plan) -> bytes:
-    """One array, so that a step is one message to the tensor-parallel group and one copy to the device."""
-    token_ids: list[int] = []
-    positions: list[int] = []
-    sequences: list[int] = []
-    table = np.zeros((len(plan.chunks), max(len(chunk.sequence.blocks) for chunk in plan.chunks)), dtype=np.int32)
-    for row, chunk in enumerate(plan.chunks):
-        token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
-        positions += range(chunk.start, chunk.end)
-        sequences += [row] * (chunk.end - chunk.start)
-        table[row, : len(chunk.sequence.blocks)] = chunk.sequence.blocks
-    lengths = [chunk.end - chunk.start for chunk in plan.chunks]
-    sizes = (len(token_ids), *table.shape, len(plan.copies), max(lengths))
-    parts = (sizes, token_ids, positions, sequences, table, np.cumsum([0, *lengths]), plan.copies)
-    return b"".join(np.asarray(part, dtype=np.int32).tobytes() for part in parts)
-
-
-def _unflatten(step: bytes, device: torch.device) -> tuple[StepBatch, torch.Tensor]:
-    numbers = np.frombuffer(step, dtype=np.int32)
-    tokens, rows, width, copies, longest_chunk = numbers[:5].tolist()
-    parts = torch.tensor(numbers[5:], device=device).split([tokens] * 3 + [rows * width, rows + 1, 2 * copies])
-    batch = StepBatch(parts[0], parts[1], parts[2], parts[3].view(rows, width), parts[4], longest_chunk)
-    return batch, parts[5].view(copies, 2)
+def _suits_graphs(model: Decoder) -> bool:
+    if model.device.type != "cuda":
+        return False
+    # Elsewhere the experts' grouped products wait for the host, which a graph forbids.
+    is_hopper = torch.cuda.get_device_capability(model.device)[0] == 9
+    return not model.shape.experts or (is_hopper and model.dtype == torch.bfloat16)

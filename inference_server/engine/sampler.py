@@ -1,106 +1,193 @@
-"""Turns a batch of logits into tokens, each row under its own request's settings."""
+"""Turns hidden states into tokens, each row under its own request's settings, without waiting for the device."""
 
 import hashlib
-import struct
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 
+from inference_server.engine.draw_options import DrawOptions
+from inference_server.engine.graphs import Graphs, bucket_for
 from inference_server.engine.sequence import Sequence
 from inference_server.generation import Alternatives
-from rl_base.kernels import Kernels
+from inference_server.model.decoder import Decoder
+from rl_base.devices.transfers import Download, upload
 
+LOGIT_ROWS = 256  # at a time, which bounds the memory for logits
 _COLDEST = 1e-6  # lower temperatures would overflow, and are greedy in effect
+_MOST_GRAPHED_OPTIONS = 4  # clients can ask for any number of them
 
 
 @dataclass(frozen=True)
 class Draws:
-    token_ids: list[int]
-    log_probs: list[float]
-    raw_log_probs: list[float]  # not finite where the logits were not
-    top_log_probs: dict[int, Alternatives]  # by row, where asked for
-    kept_ids: dict[int, list[int]]
+    token_ids: np.ndarray
+    log_probs: np.ndarray
+    raw_log_probs: np.ndarray  # not finite where the logits were not
+    kept_ids: dict[int, list[int]]  # by row, where asked for
+    top_log_probs: dict[int, Alternatives]
 
 
-def sample(logits: torch.Tensor, sequences: list[Sequence], kernels: Kernels) -> Draws:
-    params = [sequence.request.params for sequence in sequences]
-    temperatures = [p.temperature if p.temperature >= _COLDEST else 0.0 for p in params]
-    truncations: dict[tuple[int, float, float, bool], list[int]] = defaultdict(list)
-    alternatives: dict[int, list[int]] = defaultdict(list)
-    for row, (p, temperature) in enumerate(zip(params, temperatures, strict=True)):
-        if p.top_k or p.top_p < 1:
-            truncations[p.top_k, p.top_p, temperature or 1.0, p.return_kept_ids].append(row)
-        if p.top_log_probs:
-            alternatives[p.top_log_probs].append(row)
+class PendingDraws:
+    """One tensor of int32 with a row for each draw, so that one copy brings all of it to the host."""
 
-    scores = _with_bias_and_penalties(logits, sequences)
-    kept_ids: dict[int, list[int]] = {}
-    if truncations and scores is logits:
-        scores = logits.clone()
-    for (top_k, top_p, temperature, return_kept_ids), rows in truncations.items():
-        ids, kept_scores = _truncate(scores[rows], top_k, top_p, temperature)
-        scores[rows] = torch.full_like(scores[rows], -torch.inf).scatter_(1, ids, kept_scores)
-        if return_kept_ids:
-            counts = (kept_scores > -torch.inf).sum(1).tolist()
-            kept_ids |= {row: kept[:count] for row, kept, count in zip(rows, ids.tolist(), counts, strict=True)}
+    def __init__(self, packed: torch.Tensor, groups: dict[DrawOptions, np.ndarray]) -> None:
+        self.token_ids = packed[:, 0]  # on the device
+        self._download, self._groups = Download(packed), groups
 
-    uniforms = torch.tensor([_uniform(s) for s in sequences], dtype=torch.float64, device=logits.device)
-    scale = torch.tensor(temperatures, device=logits.device)
-    token_ids, log_probs = kernels.draw(scores, scale, uniforms)
+    def wait(self) -> Draws:
+        packed = self._download.wait()
+        floats = packed.view(np.float32)
+        draws = Draws(packed[:, 0], floats[:, 1], floats[:, 2], {}, {})
+        for options, rows in self._groups.items():
+            middle = 3 + options.kept_ids
+            if options.kept_ids:
+                kept = packed[rows, 3:middle]
+                lists = (ids[:count] for ids, count in zip(kept.tolist(), (kept >= 0).sum(1).tolist(), strict=True))
+                draws.kept_ids.update(zip(rows.tolist(), lists, strict=True))
+            if count := options.top_log_probs:
+                ids, values = packed[rows, middle : middle + count], floats[rows, middle + count : options.width]
+                draws.top_log_probs.update(zip(rows.tolist(), _pairs(ids.tolist(), values.tolist()), strict=True))
+        return draws
 
-    raw = log_probs.clone()
-    altered = [
-        row
-        for row, p in enumerate(params)
-        if temperatures[row] not in (0, 1) or p.top_k or p.top_p < 1 or _reshapes(sequences[row])
-    ]
-    if altered:
-        raw[altered] = logits[altered].float().log_softmax(-1).gather(1, token_ids[altered, None])[:, 0]
-        log_probs = torch.where(scale == 0, raw, log_probs)
-    top: dict[int, Alternatives] = {}
-    for count, rows in alternatives.items():
-        top |= zip(rows, likeliest(logits[rows].float().log_softmax(-1), count), strict=True)
-    return Draws(token_ids.tolist(), log_probs.tolist(), raw.tolist(), top, kept_ids)
+
+class Sampler:
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._graphed: set[DrawOptions] = set()
+
+    def launch(
+        self,
+        hidden: torch.Tensor,
+        hidden_rows: np.ndarray,
+        sequences: list[Sequence],
+        state: np.ndarray,
+        positions: np.ndarray,
+        graphs: Graphs | None,
+    ) -> PendingDraws:
+        """Draws the token at each of `positions`. `state` has each sequence's row of `Slots`."""
+        temperatures = np.where(state["temperature"] < _COLDEST, 0, state["temperature"])
+        settings = np.stack([_uniforms(state, positions), temperatures, hidden_rows])
+        groups = _group_rows(sequences)
+        width = max((options.width for options in groups), default=3)
+        packed = torch.empty(len(sequences), width, dtype=torch.int32, device=hidden.device)
+        for options, group in groups.items():
+            for rows in np.split(group, range(LOGIT_ROWS, len(group), LOGIT_ROWS)):
+                shifts = _shifts([sequences[row] for row in rows]) if options.shifted else {}
+                drawn = self._draw_rows(hidden, settings[:, rows], options, shifts, graphs)
+                packed[:, : options.width].index_copy_(0, upload(rows, hidden.device), drawn)
+        return PendingDraws(packed, groups)
+
+    def _draw_rows(
+        self,
+        hidden: torch.Tensor,
+        settings: np.ndarray,
+        options: DrawOptions,
+        shifts: dict[tuple[int, int], float],
+        graphs: Graphs | None,
+    ) -> torch.Tensor:
+        device, count = hidden.device, settings.shape[1]
+        if graphs and not options.shifted and len(self._graphed | {options}) <= _MOST_GRAPHED_OPTIONS:
+            self._graphed.add(options)
+            padded = np.zeros((3, bucket_for(count)))
+            padded[:, :count] = settings
+            inputs = upload(padded, device)
+            draw = partial(self._from_hidden_states, options)
+            return graphs.run((options, padded.shape), draw, hidden.index_select(0, inputs[2].int()), inputs)[:count]
+        # Siblings draw their first tokens from the same logits.
+        distinct, repeats = np.unique(settings[2].astype(np.int64), return_inverse=True)
+        logits = self._model.logits(hidden.index_select(0, upload(distinct, device)))
+        if len(distinct) < count:
+            logits = logits.index_select(0, upload(repeats, device))
+        return self._from_logits(options, logits, _shifted(logits, shifts), upload(settings.copy(), device))
+
+    def _from_hidden_states(self, options: DrawOptions, hidden: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+        logits = self._model.logits(hidden)
+        return self._from_logits(options, logits, logits, settings)
+
+    def _from_logits(
+        self, options: DrawOptions, logits: torch.Tensor, scores: torch.Tensor, settings: torch.Tensor
+    ) -> torch.Tensor:
+        kernels, uniforms, temperatures = self._model.kernels, settings[0], settings[1].float()
+        extras = []
+        if options.top_k or options.top_p < 1:
+            ids, kept_scores = _truncate(scores, options, temperatures)
+            extras += [ids.masked_fill(kept_scores == -torch.inf, -1)] if options.kept_ids else []
+            # In the order of the ids, as in the whole vocabulary, so that a quantile means the same.
+            ids, order = ids.sort()
+            places, log_probs, _ = kernels.draw(kept_scores.gather(1, order), temperatures, uniforms)
+            tokens = ids.gather(1, places[:, None])[:, 0]
+        else:
+            tokens, log_probs, raw = kernels.draw(scores, temperatures, uniforms)
+        if options.top_k or options.top_p < 1 or options.shifted:
+            raw = kernels.log_probs_of(logits, tokens)
+            log_probs = torch.where(temperatures == 0, raw, log_probs)
+        if options.top_log_probs:
+            extras += reversed(logits.float().log_softmax(-1).topk(options.top_log_probs))
+        columns = [tokens[:, None], log_probs[:, None], raw[:, None], *extras]
+        return torch.cat([it.view(torch.int32) if it.is_floating_point() else it.int() for it in columns], dim=1)
 
 
 def likeliest(log_probs: torch.Tensor, count: int) -> list[Alternatives]:
     values, ids = log_probs.topk(min(count, log_probs.shape[1]))
-    return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+    return _pairs(ids.tolist(), values.tolist())
 
 
-def _uniform(sequence: Sequence) -> float:
+def _pairs(ids: list[list[int]], values: list[list[float]]) -> list[Alternatives]:
+    return [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
+
+
+def _group_rows(sequences: list[Sequence]) -> dict[DrawOptions, np.ndarray]:
+    options = [sequence.options for sequence in sequences]
+    if options and options.count(options[0]) == len(options):
+        return {options[0]: np.arange(len(options))}
+    groups = defaultdict(list)
+    for row, its in enumerate(options):
+        groups[its].append(row)
+    return {its: np.array(rows) for its, rows in groups.items()}
+
+
+def _uniforms(state: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """In [0, 1), from the seed, the sample and the position alone, so that batching cannot change a draw."""
-    counter = struct.pack("QQQ", sequence.seed % 2**64, sequence.unsent.index, len(sequence.token_ids))
-    return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 16) / 2**48
+    counters = np.empty((len(positions), 3), np.uint64)
+    counters[:, 0], counters[:, 1], counters[:, 2] = state["seed"], state["index"], positions
+    empty, digests = hashlib.blake2b(digest_size=8), []
+    for counter in counters.view("V24")[:, 0].tolist():
+        (hashed := empty.copy()).update(counter)  # faster than a new one
+        digests.append(hashed.digest())
+    return (np.frombuffer(b"".join(digests), ">u8") >> 16) / 2**48
 
 
-def _reshapes(sequence: Sequence) -> bool:
-    params = sequence.request.params
-    return bool(params.logit_bias or params.presence_penalty or params.frequency_penalty)
-
-
-def _with_bias_and_penalties(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
+def _shifts(sequences: list[Sequence]) -> dict[tuple[int, int], float]:
+    """What bias and penalties add, by row and id."""
     shifts: dict[tuple[int, int], float] = {}
     for row, sequence in enumerate(sequences):
         params = sequence.request.params
-        if params.presence_penalty or params.frequency_penalty:
+        if params.has_penalties:
             for token in sequence.token_ids[len(sequence.request.prompt) :]:
                 shifts[row, token] = shifts.get((row, token), -params.presence_penalty) - params.frequency_penalty
         for token, bias in params.logit_bias:
             shifts[row, token] = shifts.get((row, token), 0.0) + bias
+    return shifts
+
+
+def _shifted(logits: torch.Tensor, shifts: dict[tuple[int, int], float]) -> torch.Tensor:
     if not shifts:
         return logits
+    rows, tokens = np.array(list(shifts)).T
+    places, amounts = rows * logits.shape[1] + tokens, np.array(list(shifts.values()), np.float32)
     scores = logits.to(torch.float32, copy=True)
-    rows, tokens = torch.tensor(list(shifts), device=logits.device).T
-    scores[rows, tokens] += torch.tensor(list(shifts.values()), device=logits.device)
+    scores.view(-1).index_add_(0, upload(places, logits.device), upload(amounts, logits.device))
     return scores
 
 
-def _truncate(scores: torch.Tensor, top_k: int, top_p: float, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _truncate(
+    scores: torch.Tensor, options: DrawOptions, temperatures: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The top-k ids, likeliest first, and their scores, which are -inf beyond top-p."""
-    values, ids = scores.topk(min(top_k or scores.shape[1], scores.shape[1]))
-    if top_p < 1:
-        probabilities = (values.float() / temperature).softmax(-1)
-        values[:, 1:].masked_fill_(probabilities.cumsum(-1)[:, :-1] >= top_p, -torch.inf)
+    values, ids = scores.topk(options.top_k or scores.shape[1])
+    if options.top_p < 1:
+        probabilities = (values.float() / temperatures.masked_fill(temperatures == 0, 1)[:, None]).softmax(-1)
+        values[:, 1:].masked_fill_(probabilities.cumsum(-1)[:, :-1] >= options.top_p, -torch.inf)
     return ids, values

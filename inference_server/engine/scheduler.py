@@ -1,82 +1,87 @@
 """Decides which tokens the next step computes and which blocks they use. No tensors here."""
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from inference_server.engine.blocks import BlockPool, block_key
+import numpy as np
+
+from inference_server.engine.block_tables import BlockTables
+from inference_server.engine.blocks import BlockPool
 from inference_server.engine.forecast import Forecast, ReplyLengths
+from inference_server.engine.plan import Chunk, Plan
 from inference_server.engine.sequence import Sequence
+from inference_server.engine.slots import Slots
 
 _STEPS_BETWEEN_FORECASTS = 8  # while one has said that there is no room
 
-
-@dataclass(frozen=True)
-class Chunk:
-    sequence: Sequence
-    start: int
-    end: int
-
-
-@dataclass
-class Plan:
-    chunks: list[Chunk] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, to copy before the step
+Drafts = dict[Sequence, list[int]]
 
 
 class Scheduler:
     """First come, first served, once there is room for what the replies are likely to need.
 
-    When blocks run out all the same, the newest sequence gives up its own, to recompute later.
+    While other requests are there, one that wants more than half a step gets an eighth of each. When blocks run out,
+    the newest sequence gives up its own, to recompute later.
     """
 
     def __init__(self, pool: BlockPool, block_size: int, batch_tokens: int) -> None:
-        self.pool = pool
+        self.pool, self.slots = pool, Slots()
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self._block_size = block_size
+        self._tables = BlockTables(pool, block_size)
         self._batch_tokens = batch_tokens
+        self._large, self._share = max(batch_tokens // 2, 64), max(batch_tokens // 8, 16)
+        self._running_slots: np.ndarray | None = None  # until `running` changes
         self._lengths = ReplyLengths()
         self._forecast: Forecast | None = None  # of this step
         self._steps_to_wait = 0
         self._postponed: list[Sequence] = []  # forks without room, which wait again once they have a first token
 
-    def schedule(self) -> Plan:
-        """The plan must be run: its tokens count as computed from here on."""
-        plan, budget, preemptions = Plan(), self._batch_tokens, self.preemptions
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Whether the next plan can do without the tokens that are being drawn: it preempts and penalises nothing."""
+        return not (self._postponed or self.slots.any_penalties) and self.pool.available >= len(self.running)
+
+    def schedule(self, ahead: bool = False, drafts: Drafts | None = None) -> Plan:
+        """The plan must be run: its tokens count as computed from here on.
+
+        With `ahead`, the tokens that `slots.expect_tokens` last announced have not reached their sequences yet.
+        """
+        preemptions = self.preemptions
         self._forecast, self._steps_to_wait = None, max(self._steps_to_wait - 1, 0)
         while self._postponed:
-            if (fork := self._postponed.pop()).blocks:
+            if (fork := self._postponed.pop()).slot is not None:
                 self._remove(fork)
                 self.waiting.appendleft(fork)
-        while budget and (len(plan.chunks) < len(self.running) or (self.preemptions == preemptions and self._admit())):
-            sequence = self.running[len(plan.chunks)]
-            end = min(len(sequence.token_ids), sequence.computed + budget)
-            if self._reserve(sequence, end, plan):
-                plan.chunks.append(Chunk(sequence, sequence.computed, end))
-                budget -= end - sequence.computed
-                self._advance(sequence, end)
-            else:
-                self._preempt_newest()
+        if self._running_slots is None:
+            self._running_slots = np.array([sequence.slot for sequence in self.running], np.int64)
+        slots = self._running_slots
+        state = self.slots.state.take(slots)
+        in_prompt = state["computed"] < np.maximum(state["prompt_length"], state["length"] - 1)
+        prefilling = [self.running[place] for place in in_prompt.nonzero()[0].tolist()]
+        plan = self._decode(slots, state, ~in_prompt & (state["length"] < state["limit"]), ahead)
+        self._prefill(plan, [it for it in prefilling if it.slot is not None], admits=self.preemptions == preemptions)
+        if drafts:
+            self._draft(plan, drafts)
+        plan.table_writes, plan.copies = self._tables.take_changes()
         return plan
 
-    def fork(self, sequence: Sequence, count: int) -> list[Sequence]:
-        """Further samples that continue from the same blocks. Each copies the last one when it first writes."""
+    def fork(self, sequence: Sequence) -> list[Sequence]:
+        """All of its request's samples, on the same blocks. Each copies the last one when it first writes."""
+        sequence.forked = True
         forks = [
-            replace(
-                sequence,
-                token_ids=sequence.token_ids.copy(),
-                blocks=sequence.blocks.copy(),
-                block_keys=sequence.block_keys.copy(),
-            )
-            for _ in range(count)
+            replace(sequence, index=index, token_ids=sequence.token_ids.copy(), block_keys=sequence.block_keys.copy())
+            for index in range(1, sequence.request.n)
         ]
-        for block in sequence.blocks * count:
-            self.pool.share(block)
+        self.slots.state["writable"][sequence.slot] = 0
+        for fork in forks:
+            self.slots.assign(fork, computed=len(fork.token_ids))
+            self._tables.share(fork, sequence.blocks)
         place = self.running.index(sequence) + 1
-        self.running[place:place] = forks
+        self.running[place:place], self._running_slots = forks, None
         self._postponed += forks[sequence.admitted_samples - 1 :]
-        return forks
+        return [sequence, *forks]
 
     def finish(self, sequence: Sequence) -> None:
         self._lengths.note(sequence)
@@ -95,63 +100,102 @@ class Scheduler:
             sequence.stale = True
         self.pool.forget_prefixes()
 
-    def _admit(self) -> bool:
+    def _decode(self, slots: np.ndarray, state: np.ndarray, ready: np.ndarray, ahead: bool) -> Plan:
+        """`slots`, `state` and `ready` are in the order of `running`."""
+        places = ready.nonzero()[0]
+        if len(places) > self._large and (self.waiting or np.ptp(state["request"])):
+            places = places[self._within_share(state["request"][places])]
+        places = places[: self._batch_tokens]
+        needy = places[state["length"][places] > state["writable"][places]]
+        for place, length in zip(needy.tolist(), state["length"][needy].tolist(), strict=True):
+            while place < len(self.running) and not self._reserve(self.running[place], length - 1, length):
+                self._preempt_newest()
+        places = places[places < len(self.running)]
+        sequences = [self.running[place] for place in places.tolist()]
+        token_ids = np.array([sequence.token_ids[-1] for sequence in sequences], np.int64)
+        if ahead:
+            rows = state["drawn_row"][places]
+            token_ids = np.where(rows < 0, token_ids, -1 - rows)
+        self.slots.state["computed"][slots[places]] += 1
+        return Plan(sequences, slots[places], state["computed"][places], token_ids)
+
+    def _within_share(self, requests: np.ndarray) -> np.ndarray:
+        """Which of the samples of these requests get a token."""
+        order = requests.argsort(kind="stable")
+        first, last = (requests[order].searchsorted(requests[order], side) for side in ("left", "right"))
+        return np.sort(order[(last - first <= self._large) | (np.arange(len(order)) - first < self._share)])
+
+    def _prefill(self, plan: Plan, prefilling: list[Sequence], admits: bool) -> None:
+        """Continues these prompts, and starts more while the budget lasts."""
+        budget = self._batch_tokens - len(plan.sequences)
+        while budget and (len(plan.chunks) < len(prefilling) or (admits and self._admit(prefilling))):
+            sequence = prefilling[len(plan.chunks)]
+            start = int(self.slots.state["computed"][sequence.slot])
+            wanted = len(sequence.token_ids) - start
+            if wanted > self._large and len(self.running) + len(self.waiting) > 1:
+                wanted = self._share
+            end = self.slots.state["computed"][sequence.slot] = start + min(wanted, budget)
+            # Published before they are computed: each layer stores all of a step's keys before any token attends,
+            # so prompts that arrive together share a prefix within one step.
+            self._tables.publish(sequence, end)
+            plan.chunks.append(Chunk(sequence, start, end))
+            budget -= end - start
+
+    def _draft(self, plan: Plan, drafts: Drafts) -> None:
+        """Drafts get only the tokens and blocks that nothing else wants."""
+        budget, fitting = self._batch_tokens - plan.tokens, {}
+        for row, sequence in enumerate(plan.sequences):
+            length = len(sequence.token_ids)
+            draft = drafts.get(sequence, [])[: min(budget, sequence.limit - length - 1)]
+            has_room = self.pool.available >= len(self.running) + self._tables.blocks_for(len(draft))
+            if draft and has_room and self._reserve(sequence, length - 1, length + len(draft)):
+                fitting[row], budget = draft, budget - len(draft)
+        if fitting:
+            plan.add_drafts(fitting)
+
+    def _admit(self, prefilling: list[Sequence]) -> bool:
+        """Gives the first waiting sequence the blocks for its prompt, and adds it to `prefilling`."""
         if not self.waiting or (self._steps_to_wait and self.running):
             return False
-        sequence = self.waiting[0]
-        found = [] if sequence.needs_prompt_log_probs else self._find_prefix(sequence)
-        needed = self._blocks_for(len(sequence.token_ids)) - sum(self.pool.references(block) > 0 for block in found)
+        sequence, tables = self.waiting[0], self._tables
+        found = []
+        if not sequence.needs_prompt_log_probs:
+            found = tables.find_prefix(sequence)
+            if any(tables.will_publish(other, sequence, len(found)) for other in prefilling):
+                return False
+        needed = tables.blocks_for(len(sequence.token_ids)) - sum(self.pool.references(block) > 0 for block in found)
         # One block of room for each running sequence keeps a newcomer from being preempted at once.
         if needed + len(self.running) > self.pool.available:
             return False
         sequence.admitted_samples = self._samples_with_room(sequence, needed)
         if not sequence.admitted_samples:
             return False
-        for block in found:
-            self.pool.share(block)
-        sequence.blocks, sequence.computed, sequence.stale = found, len(found) * self._block_size, False
-        if sequence.generated == 0:
-            sequence.unsent.cached_tokens = sequence.computed
+        cached = len(found) * tables.block_size
+        sequence.published, sequence.stale = len(found), False
+        if not sequence.forked:
+            sequence.unsent.cached_tokens = cached
+        self.slots.assign(sequence, cached)
+        tables.share(sequence, found)
+        self._reserve(sequence, cached, len(sequence.token_ids))
         self.running.append(self.waiting.popleft())
+        self._running_slots = None
+        prefilling.append(sequence)
         return True
 
     def _samples_with_room(self, sequence: Sequence, needed: int) -> int:
-        self._forecast = self._forecast or Forecast(self._lengths, self.running, sequence, self._block_size)
-        fitting = self._forecast.admit(sequence, (self.pool.available - needed) * self._block_size)
+        size = self._tables.block_size
+        self._forecast = self._forecast or Forecast(self._lengths, self.running, sequence, size)
+        fitting = self._forecast.admit(sequence, (self.pool.available - needed) * size)
         if fitting < sequence.samples:
             self._steps_to_wait = _STEPS_BETWEEN_FORECASTS
         return fitting if self.running else max(fitting, 1)
 
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        found: list[int] = []
-        # The last token is always computed, since its logits are needed.
-        for index in range((len(sequence.token_ids) - 1) // self._block_size):
-            block = self.pool.find(self._key(sequence, index))
-            if block is None:
-                break
-            found.append(block)
-        return found
-
-    def _reserve(self, sequence: Sequence, end: int, plan: Plan) -> bool:
-        blocks = sequence.blocks
-        writes_to_shared = sequence.computed % self._block_size > 0 and self.pool.references(blocks[-1]) > 1
-        missing = self._blocks_for(end) - len(blocks)
-        if missing + writes_to_shared > self.pool.available:
+    def _reserve(self, sequence: Sequence, start: int, end: int) -> bool:
+        if not self._tables.reserve(sequence, start, end):
             return False
-        if writes_to_shared:
-            shared, blocks[-1] = blocks[-1], self.pool.allocate()
-            plan.copies.append((shared, blocks[-1]))
-            self.pool.release(shared)
-        blocks += [self.pool.allocate() for _ in range(missing)]
+        self._tables.publish(sequence, start)
+        self.slots.state["writable"][sequence.slot] = len(sequence.blocks) * self._tables.block_size
         return True
-
-    def _advance(self, sequence: Sequence, end: int) -> None:
-        # Published before they are computed: each layer stores all of a step's keys before any token attends,
-        # so prompts that arrive together share a prefix within one step.
-        if not sequence.stale:
-            for index in range(sequence.computed // self._block_size, end // self._block_size):
-                self.pool.publish(sequence.blocks[index], self._key(sequence, index))
-        sequence.computed = end
 
     def _remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -164,16 +208,8 @@ class Scheduler:
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # so that a prefix's end is evicted before its start
-            self.pool.release(block)
-        sequence.blocks, sequence.computed = [], 0
-
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys, size = sequence.block_keys, self._block_size
-        while len(keys) <= index:
-            start = len(keys) * size
-            keys.append(block_key(keys[-1] if keys else b"", sequence.token_ids[start : start + size]))
-        return keys[index]
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+        computed = int(self.slots.state["computed"][sequence.slot])
+        self._tables.publish(sequence, min(computed, len(sequence.token_ids) - 1))
+        self._tables.release(sequence)
+        self.slots.free(sequence)
+        self._running_slots = None

@@ -1,25 +1,42 @@
-"""One sample's state inside the engine."""
+"""One sample's state inside the engine. What every step reads of it is in `Slots`."""
 
+import secrets
 from dataclasses import dataclass, field
+from typing import Self
 
+from inference_server.engine.draw_options import DrawOptions
+from inference_server.engine.ngrams import NgramIndex
 from inference_server.generation import Generation
 from inference_server.transport.protocol import Submit
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     request: Submit
     seed: int
     token_ids: list[int]  # the prompt, then what was sampled
+    limit: int  # the length at which it ends
+    options: DrawOptions
+    index: int = 0  # among its request's samples
+    forked: bool = False  # until then it stands for all of them
     unsent: Generation = field(default_factory=Generation)
     text_tail: bytes = b""  # as much of the reply's end as a stop string could begin in
     weight_version: int | None = None  # that sampled its last token
+    siblings: NgramIndex = field(default_factory=NgramIndex)  # one for the whole request
 
-    computed: int = 0  # tokens whose keys and values are in `blocks`
+    slot: int | None = None  # while it is running
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
+    published: int = 0  # of its blocks
     stale: bool = False  # its blocks were computed by earlier weights, so no one else may find them
     admitted_samples: int = 1  # of those that it stands for, how many the scheduler has room for
+
+    @classmethod
+    def start(cls, request: Submit, max_context: int, vocab_size: int) -> Self:
+        params = request.params
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        limit = max_context if params.max_tokens is None else min(len(request.prompt) + params.max_tokens, max_context)
+        return cls(request, seed, list(request.prompt), limit, DrawOptions.of(params, vocab_size))
 
     @property
     def generated(self) -> int:
@@ -27,10 +44,10 @@ class Sequence:
 
     @property
     def samples(self) -> int:
-        """That it stands for: all of its request's, until the prompt is computed."""
-        return 1 if self.generated else self.request.n
+        """That it stands for."""
+        return 1 if self.forked else self.request.n
 
     @property
     def needs_prompt_log_probs(self) -> bool:
-        wanted = self.request.params.prompt_log_probs and self.generated == 0
+        wanted = self.request.params.prompt_log_probs and not self.forked
         return wanted and len(self.unsent.prompt_log_probs) < len(self.token_ids) - 1

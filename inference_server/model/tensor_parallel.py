@@ -40,6 +40,11 @@ class TensorParallelGroup:
         dist.all_gather(parts, part)
         return sum(parts[1:], parts[0].float()).to(part.dtype)
 
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """From the first process to the others, in place and on the device."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
     def tell(self, frame: bytes) -> None:
         """From the first process to the others, which wait in `broadcast_frame`."""
         if self.size > 1:

@@ -92,6 +92,8 @@ class EngineStats:
     generated_tokens: int = 0
     preemptions: int = 0
     busy_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of the drafted ones
 
 
 @dataclass(frozen=True)

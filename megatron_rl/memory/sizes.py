@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from inference_server.engine.bucket import BUCKET_BYTES
-from inference_server.engine.runner import LOGIT_ROWS, cache_bytes_per_token
+from inference_server.engine.runner import cache_bytes_per_token
+from inference_server.engine.sampler import LOGIT_ROWS
 from megatron_rl.config import Config
 from rl_base.models.architecture import Architecture
 

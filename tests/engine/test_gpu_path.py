@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -17,9 +18,9 @@ from torch.utils._pytree import tree_leaves
 import rl_base.kernels
 from inference_server import SamplingParams
 from inference_server.config import EngineConfig
-from inference_server.engine import runner
-from inference_server.engine.scheduler import Chunk, Plan
-from inference_server.engine.sequence import Sequence
+from inference_server.engine import runner, sampler
+from inference_server.engine.engine import Engine
+from inference_server.engine.graphs import Graphs
 from inference_server.model.decoder import Decoder
 from inference_server.model.tensor_parallel import TensorParallelGroup
 from inference_server.transport.protocol import Submit
@@ -29,6 +30,7 @@ from tests.support.device import DEVICE
 from tests.support.engines import drain, generate, load_engine
 from tests.support.kernel_cases import (
     check_draw,
+    check_few_long_contexts,
     check_norm_and_swiglu,
     check_partial_rope,
     check_rope_cache_and_attention,
@@ -61,6 +63,10 @@ def test_triton_rope_cache_and_attention(build):
     check_rope_cache_and_attention(*build, rounds=8)
 
 
+def test_triton_splits_few_long_contexts(build):
+    check_few_long_contexts(*build)
+
+
 def test_triton_rotates_only_as_many_dimensions_as_the_table_has(build):
     check_partial_rope(*build)
 
@@ -77,7 +83,7 @@ def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kern
     for key, prompt in enumerate(prompts):  # they end one by one, so the batch shrinks through the buckets
         engine.submit(Submit(key, prompt, SamplingParams(max_tokens=7 - key, seed=key)))
     results, reference = drain(engine), load_reference(tiny_model("qwen3"))
-    assert sorted(engine.runner._graphs._replays) == [1, 2, 4, 8]
+    assert sorted(engine.runner.graphs.replays.keys() & set(range(99))) == [1, 2, 4, 8]
     for key, [sample] in results.items():
         expected = reference_log_probs(reference, prompts[key], sample.token_ids)
         assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
@@ -98,11 +104,11 @@ def test_graphs_outlive_a_released_cache_only_if_it_comes_back_in_place(tiny_mod
     memory = [torch.empty(2, 2, 257, 2, 16, 16, device=DEVICE) for _ in range(2)]
     monkeypatch.setattr(runner, "returnable_empty", lambda *_, **__: memory[0].fill_(torch.nan))
     engine = load_engine(tiny_model(), cuda_graphs=True)
-    expected, graphs = generate(engine, [1, 2, 3]), engine.runner._graphs
+    expected, graphs = generate(engine, [1, 2, 3]), engine.runner.graphs
     for in_place in (True, False):
         engine.release_cache()
         assert generate(engine, [1, 2, 3]) == expected
-        assert (engine.runner._graphs is graphs) == in_place
+        assert (engine.runner.graphs is graphs) == in_place
         memory.reverse()
 
 
@@ -110,17 +116,22 @@ def test_graphs_are_captured_anew_when_another_group_members_cache_has_moved(tin
     memory = torch.empty(2, 2, 257, 2, 16, 16, device=DEVICE)
     monkeypatch.setattr(runner, "returnable_empty", lambda *_, **__: memory)
     engine = load_engine(tiny_model(), cuda_graphs=True)
-    expected, graphs = generate(engine, [1, 2, 3]), engine.runner._graphs
+    expected, graphs = generate(engine, [1, 2, 3]), engine.runner.graphs
     engine.release_cache()
     monkeypatch.setattr(TensorParallelGroup, "minimum", lambda *_: 0)
     assert generate(engine, [1, 2, 3]) == expected
-    assert engine.runner._graphs is not graphs
+    assert engine.runner.graphs is not graphs
 
 
 class GuardlessCuda(torch.overrides.TorchFunctionMode):
     """A CPU build of torch cannot index or copy even a fake CUDA tensor, so those calls see it relabelled."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "pin_memory":
+            return args[0]
+        if function.__name__ == "to" and not args[0].is_cuda and args[1:2] == (torch.device("cuda", 0),):
+            assert kwargs or args[0].is_floating_point(), "this copy would wait"  # RoPE's table is made at the start
+            return torch.empty(args[0].shape, dtype=args[0].dtype, device=args[1])
         if function.__name__ not in ("__getitem__", "__setitem__", "contiguous", "copy_"):
             return function(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
@@ -133,22 +144,46 @@ class GuardlessCuda(torch.overrides.TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
-def test_a_step_stays_on_its_device_and_never_waits_for_it(tiny_model, monkeypatch, architecture):
-    """Fake tensors refuse both a tensor on the wrong device and reading a value."""
-    launches, device = MagicMock(), torch.device("cuda", 0)
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen3", {"temperature": 0.7}),
+        ("qwen3", {"top_k": 5, "top_p": 0.9, "return_kept_ids": True, "top_log_probs": 2}),
+        ("qwen3", {"logit_bias": [(1, 2.0)]}),
+        ("qwen3_moe", {}),
+    ],
+)
+def test_a_whole_step_stays_on_its_device_and_waits_for_it_once(
+    tiny_model, monkeypatch, architecture, settings, graphs
+):
+    """Fake tensors refuse both a tensor on the wrong device and reading a value. Only `Download.wait` may."""
+    launches, device, events = MagicMock(), torch.device("cuda", 0), []
+
+    class FakeDownload:
+        def __init__(self, tensor):
+            assert tensor.device == device
+            self.shape, self.number = tuple(tensor.shape), events.count("launch")
+            events.append("launch")
+
+        def wait(self):
+            events.append(self.number)
+            return np.ones(self.shape, np.int32)
+
     monkeypatch.setattr(type(programs()["swiglu"]), "__getitem__", lambda *_: launches)
     monkeypatch.setattr(runner, "free_memory", lambda _: 2**30)
-    sequence = Sequence(Submit(0, [1, 2, 3], SamplingParams()), 0, [1, 2, 3], blocks=[1])
+    monkeypatch.setattr(runner, "_suits_graphs", lambda _: graphs)
+    monkeypatch.setattr(runner, "Graphs", lambda _: Graphs(torch.device("cpu")))
+    monkeypatch.setattr(sampler, "Download", FakeDownload)
     shape = Architecture.read(tiny_model(architecture))
     with FakeTensorMode(allow_non_fake_inputs=True), GuardlessCuda():
-        model = Decoder(shape, triton_kernels(), torch.bfloat16, device)
-        plan = Plan([Chunk(sequence, 2, 3)], copies=[(0, 1)])
-        logits = model.logits(runner.Runner(model, EngineConfig(cuda_graphs=False)).run(plan))
-        drawn = model.kernels.draw(logits, torch.ones(1, device=device), torch.rand(1, device=device).double())
+        engine = Engine(Decoder(shape, triton_kernels(), torch.bfloat16, device), EngineConfig(speculation="off"))
+        engine.submit(Submit(0, [1, 2, 3], SamplingParams(max_tokens=4, **settings), n=3))
+        engine.submit(Submit(1, [4, 5], SamplingParams(max_tokens=4)))
+        assert [len(samples) for samples in drain(engine).values()] == [3, 1]
+    assert events == ["launch", "launch", 0, "launch", 1, "launch", 2, 3]
     arguments = [argument for call in launches.call_args_list for argument in call.args]
-    assert arguments
-    assert {tensor.device for tensor in (*drawn, *filter(torch.is_tensor, arguments))} == {device}
+    assert {tensor.device for tensor in filter(torch.is_tensor, arguments)} == {device}
 
 
 def test_the_triton_programs_compile_for_sm_80_and_sm_90():

@@ -80,7 +80,7 @@ def test_the_cache_is_the_plans_unless_another_program_has_the_memory(tiny_model
 def test_a_warm_up_captures_every_graph_and_changes_no_reply(tiny_model):
     model = load_model(tiny_model(), torch.device(DEVICE), torch.float32)
     engine = Engine(model, EngineConfig(cuda_graphs=True), CacheBudget(*[64 * BLOCK_BYTES] * 2, 0, warm_up=True))
-    assert sorted(engine.runner._graphs._replays) == list(BUCKETS)
+    assert sorted(engine.runner.graphs.replays) == list(BUCKETS)
     assert generate(engine, [1, 2, 3]) == generate(load_engine(tiny_model(), cuda_graphs=True), [1, 2, 3])
 
 

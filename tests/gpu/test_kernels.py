@@ -1,11 +1,11 @@
 """The engine's kernels in bf16 at Qwen3-8B's sizes, against their torch references."""
 
-import itertools
-
+import numpy as np
 import pytest
 import torch
 
 from rl_base.kernels import LayerCache, StepBatch, choose_kernels
+from rl_base.kernels.paged_attention.layout import tile_starts, tile_tokens
 from tests.gpu.oracle import relative_error
 from tests.gpu.sizes import LONG_CONTEXT, VOCABULARY
 from tests.support.device import DEVICE
@@ -28,9 +28,10 @@ def step_of(chunks, table):
     """Each chunk is a sequence's range of positions."""
     positions = [position for chunk in chunks for position in chunk]
     sequences = [row for row, chunk in enumerate(chunks) for _ in chunk]
-    starts = [0, *itertools.accumulate(map(len, chunks))]
+    tile = tile_tokens(HEADS // KV_HEADS, prefills=max(map(len, chunks)) > 8)
+    starts = tile_starts(np.array(sequences), tile)
     columns = [torch.tensor(it, dtype=torch.int32, device=DEVICE) for it in (positions, sequences, starts)]
-    return StepBatch(columns[0], columns[0], columns[1], table.int(), columns[2], max(map(len, chunks)))
+    return StepBatch(columns[0], columns[0], columns[1], table.int(), columns[2], tile)
 
 
 def test_long_contexts_in_a_cache_above_2_to_the_31_elements(kernels):
@@ -48,7 +49,8 @@ def test_long_contexts_in_a_cache_above_2_to_the_31_elements(kernels):
 
     end = LONG_CONTEXT
     mixed = [range(end - 150, end), range(end - 1, end), range(7, 8)]
-    for chunks in (mixed, [range(chunk.stop, chunk.stop + 1) for chunk in mixed]):
+    decodes = [range(chunk.stop, chunk.stop + 1) for chunk in mixed]
+    for chunks in (mixed, decodes, [range(end - 5, end)]):  # the last two are split into segments
         ours, theirs = step_of(chunks, table + first), step_of(chunks, table)
         qkv = normal(len(ours.positions), (HEADS + 2 * KV_HEADS) * HEAD_DIM)
         query = kernels.rope_and_cache(qkv, qk_norm, 1e-6, rotations, LayerCache(*large), ours)
@@ -71,7 +73,9 @@ def test_norm_swiglu_and_draw(kernels):
 
     logits, temperatures = 3 * normal(rows, VOCABULARY), torch.tensor([0, 0.7, 1, 1], device=DEVICE).repeat(rows // 4)
     uniforms = torch.rand(rows, dtype=torch.float64, device=DEVICE)
-    tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
+    tokens, log_probs, raw = kernels.draw(logits, temperatures, uniforms)
+    for found in (raw, kernels.log_probs_of(logits, tokens)):
+        torch.testing.assert_close(found, REFERENCE.log_probs_of(logits, tokens), atol=2e-4, rtol=0)
     exact = (logits.double() / temperatures.masked_fill(temperatures == 0, 1)[:, None]).log_softmax(-1)
     chosen, reached = (values.gather(1, tokens[:, None])[:, 0] for values in (exact, exact.exp().cumsum(-1)))
     torch.testing.assert_close(log_probs.double(), chosen, atol=2e-4, rtol=0)

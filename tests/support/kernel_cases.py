@@ -4,10 +4,12 @@ import itertools
 import os
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from rl_base.kernels import Kernels, LayerCache, StepBatch
 from rl_base.kernels.native.library import supported_instruction_sets
+from rl_base.kernels.paged_attention.layout import tile_starts, tile_tokens
 from tests.support.device import DEVICE
 
 REFERENCE = Kernels()
@@ -42,6 +44,18 @@ def check_rope_cache_and_attention(kernels, dtype, rng, rounds):
             assert_close(found, expected)
 
 
+def check_few_long_contexts(kernels, dtype, rng):
+    """One or two tiles, with drafts, so that a GPU splits their contexts. Some segments lie beyond a token's end."""
+    for lengths, drafts in (([300], 0), ([193], 3), ([5], 2), ([257, 64], 1)):
+        cache = LayerCache(*(torch.randn(40, 1, *size).to(DEVICE, dtype) for size in ((32, 16), (16, 32))))
+        positions = [position for length in lengths for position in range(length - drafts - 1, length)]
+        sequences, table = np.arange(len(lengths)).repeat(drafts + 1), np.reshape(rng.sample(range(40), 40), (2, 20))
+        columns = (positions, positions, sequences, table, tile_starts(sequences, 4))
+        batch = StepBatch(*(torch.tensor(it, dtype=torch.int32, device=DEVICE) for it in columns), 4)
+        query = (3 * torch.randn(len(positions), 3, 32)).to(DEVICE, dtype)
+        assert_close(kernels.paged_attention(query, cache, batch), REFERENCE.paged_attention(query, cache, batch))
+
+
 def check_partial_rope(kernels, dtype, rng):
     """Against transformers' partial rotary embedding."""
     from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
@@ -68,15 +82,15 @@ def check_draw(kernels, dtype, rng, rows=40):
         logits[-2, -1] = 1
         temperatures = torch.tensor(rng.choices([0, 0.01, 0.7, 1, 5], k=rows), device=DEVICE)
         uniforms = torch.rand(rows, dtype=torch.float64).to(DEVICE)
-        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
         expected = REFERENCE.draw(logits, temperatures, uniforms)
-        assert torch.equal(tokens, expected[0])
-        torch.testing.assert_close(log_probs, expected[1], atol=2e-4, rtol=0)
+        for scores in (logits, logits.float()):  # biased ones are fp32
+            torch.testing.assert_close(kernels.draw(scores, temperatures, uniforms), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(kernels.log_probs_of(logits, expected[0]), expected[2], atol=2e-5, rtol=0)
         for extreme in (0.0, 1 - 2**-48):  # never an id that was cut
             assert kernels.draw(logits, temperatures, torch.full_like(uniforms, extreme))[1].isfinite().all()
         logits[:half, -1], logits[half:, -1] = torch.nan, torch.inf
-        tokens, log_probs = kernels.draw(logits, temperatures, uniforms)
-        assert log_probs.isnan().all()
+        tokens, *log_probs = kernels.draw(logits, temperatures, uniforms)
+        assert torch.stack([*log_probs, kernels.log_probs_of(logits, tokens)]).isnan().all()
         assert 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
@@ -117,12 +131,14 @@ def random_step(rng, dtype, head_dim=None, rotary_dim=None):
         positions += range(start, end)
         sequences += [row] * (end - start)
     columns = [torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in (positions, sequences, tables)]
-    starts = torch.tensor([*map(sequences.index, range(len(tables))), len(sequences)], dtype=torch.int32, device=DEVICE)
+    tile = tile_tokens(group, prefills=rng.random() < 0.7)
+    starts = [*tile_starts(np.array(sequences), tile), *[len(sequences)] * rng.randint(0, 1)]  # a graph has empty tiles
+    starts = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
     angles = 6 * torch.rand(200, (head_dim if rotary_dim is None else rotary_dim) // 2)
     return Step(
         qkv=torch.randn(len(positions), kv_heads * (group + 2) * head_dim).to(DEVICE, dtype),
         qk_norm=rng.choice([None, torch.rand(2, head_dim).to(DEVICE, dtype)]),
         rotations=torch.cat([angles.cos(), angles.sin()], 1).to(DEVICE),
         cache=LayerCache(keys.to(DEVICE), values.to(DEVICE)),
-        batch=StepBatch(columns[0], *columns, starts, int(starts.diff().max())),
+        batch=StepBatch(columns[0], *columns, starts, tile),
     )

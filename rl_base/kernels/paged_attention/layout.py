@@ -1,7 +1,8 @@
 """The tensors that kernels share: a layer's KV blocks and the tokens of one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 
@@ -19,10 +20,27 @@ class StepBatch:
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     sequences: torch.Tensor  # [tokens], each token's row of `block_table`
-    block_table: torch.Tensor  # [sequences, most blocks], padded with 0
-    starts: torch.Tensor  # [sequences + 1], where each one's tokens begin
-    longest_chunk: int  # the most tokens of one sequence; 1 in a decode step
+    block_table: torch.Tensor  # [any number of sequences, most blocks]; what lies beyond a sequence's end is not read
+    starts: torch.Tensor  # [tiles + 1]. A tile is a run of one sequence's tokens, which attend together, or is empty
+    tile_tokens: int  # the most in one
+    _slots: list[torch.Tensor] = field(default_factory=list)
 
     def slots(self, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's block, and its place in it."""
-        return self.block_table[self.sequences, self.positions // block_size], self.positions % block_size
+        if not self._slots:  # the same for all layers
+            self._slots.extend(
+                [self.block_table[self.sequences, self.positions // block_size], self.positions % block_size]
+            )
+        return self._slots[0], self._slots[1]
+
+
+def tile_tokens(heads_per_kv_head: int, prefills: bool) -> int:
+    """A tile's rows are pairs of a token and a head. A decode step fills few, so it takes the fewest that a GPU can."""
+    return max((64 if prefills else 16) // heads_per_kv_head, 1)
+
+
+def tile_starts(sequences: np.ndarray, most_tokens: int) -> np.ndarray:
+    """`StepBatch.starts` for these rows of the block table."""
+    tokens = np.arange(len(sequences))
+    first_of_sequence = np.maximum.accumulate(tokens * (np.diff(sequences, prepend=-1) != 0))
+    return np.append(tokens[(tokens - first_of_sequence) % most_tokens == 0], len(sequences))

@@ -10,10 +10,12 @@ for_any_step = triton.jit(do_not_specialize=["positions", "sequences", "starts",
 @for_any_step
 def paged_attention(
     output,
+    normalizers,
     query,
     keys,
     values,
     positions,
+    sequences,
     starts,
     block_table,
     table_width,
@@ -26,27 +28,31 @@ def paged_attention(
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """A program takes ROWS (token, head) pairs of one sequence and key-value head through an online softmax."""
-    sequence, tile, kv_head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    if start + tile * ROWS // GROUP >= end:
+    """A program takes one tile's (token, head) pairs of one key-value head through one segment of their context.
+
+    `output` is [tokens, heads, segments, HEAD_DIM]. With several segments, `normalizers` gets each one's log-sum-exp.
+    """
+    tile, kv_head, segment, segments = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    start, end = tl.load(starts + tile), tl.load(starts + tile + 1)
+    if start >= end:
         return
-    pairs = tile * ROWS + tl.arange(0, ROWS)
+    pairs, table = tl.arange(0, ROWS), block_table + tl.load(sequences + start) * table_width
     tokens, dims = start + pairs // GROUP, tl.arange(0, WIDTH)
     real = (tokens < end)[:, None] & (dims < HEAD_DIM)[None, :]
-    places = ((tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP)[:, None] * HEAD_DIM + dims[None, :]
-    queries = tl.load(query + places, mask=real, other=0.0)
+    rows = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    queries = tl.load(query + rows[:, None] * HEAD_DIM + dims[None, :], mask=real, other=0.0)
     last_seen = tl.load(positions + tokens, mask=tokens < end, other=0)
     context = tl.max(last_seen, 0) + 1
+    span = tl.cdiv(context, segments * COLUMNS) * COLUMNS
 
-    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first in range(0, context, COLUMNS):
-        seen = first + tl.arange(0, COLUMNS)
+    for first in range(segment * span, tl.minimum((segment + 1) * span, context), COLUMNS):
+        seen = tl.multiple_of(first, COLUMNS) + tl.arange(0, COLUMNS)
         written, slots = seen < context, seen % BLOCK_SIZE
         # Keys are read by whole blocks, which allows wide loads. An unwritten one spoils only a score that is masked.
         held = seen // BLOCK_SIZE <= (context - 1) // BLOCK_SIZE
-        blocks = tl.load(block_table + sequence * table_width + seen // BLOCK_SIZE, mask=held, other=0)
+        blocks = tl.load(table + seen // BLOCK_SIZE, mask=held, other=0)
         heads = (blocks.to(tl.int64) * KV_HEADS + kv_head) * (BLOCK_SIZE * HEAD_DIM)
         key_places = (heads + slots)[None, :] + dims[:, None] * BLOCK_SIZE
         key = tl.load(keys + key_places, mask=held[None, :] & (dims < HEAD_DIM)[:, None], other=0.0)
@@ -58,4 +64,22 @@ def paged_attention(
         value = tl.load(values + value_places, mask=written[:, None] & (dims < HEAD_DIM)[None, :], other=0.0)
         sums = sums * shrink[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
         peak, total = new_peak, total * shrink + tl.sum(weights, 1)
-    tl.store(output + places, (sums / total[:, None]).to(output.dtype.element_ty), mask=real)
+    parts = rows * segments + segment
+    total = tl.where(total == 0, 1.0, total)  # a segment beyond a token's context gets no weight, by its peak
+    tl.store(output + parts[:, None] * HEAD_DIM + dims[None, :], sums / total[:, None], mask=real)
+    if normalizers is not None:
+        tl.store(normalizers + parts, peak + tl.log(total), mask=tokens < end)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def merge_segments(
+    output, parts, normalizers, segments, HEAD_DIM: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr
+):
+    """A program takes one head of one token."""
+    row, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, WIDTH)
+    own = row * segments + lanes
+    logs = tl.load(normalizers + own, mask=lanes < segments, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, 0))
+    real = (lanes < segments)[:, None] & (dims < HEAD_DIM)[None, :]
+    sums = tl.sum(tl.load(parts + own[:, None] * HEAD_DIM + dims[None, :], mask=real, other=0.0) * weights[:, None], 0)
+    tl.store(output + row * HEAD_DIM + dims, sums / tl.sum(weights, 0), mask=dims < HEAD_DIM)

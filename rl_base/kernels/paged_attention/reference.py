@@ -16,7 +16,8 @@ class PagedAttention:
             if chosen.any():
                 steps = torch.arange(int(counts[chosen].max()), device=query.device)
                 tokens = starts[chosen, None] + steps.minimum(counts[chosen, None] - 1)
-                attended = _padded_attention(query[tokens], batch.positions[tokens], batch.block_table[chosen], cache)
+                tables = batch.block_table[batch.sequences[tokens[:, 0]]]
+                attended = _padded_attention(query[tokens], batch.positions[tokens], tables, cache)
                 real = steps < counts[chosen, None]
                 output[tokens[real]] = attended[real]
         return output.flatten(1)

@@ -3,16 +3,19 @@
 import torch
 
 from rl_base.kernels.native.library import Library
-from rl_base.kernels.sampling.reference import Sampling
+from rl_base.kernels.sampling.reference import Drawn, Sampling
 
 
 class CpuSampling(Sampling):
     library: Library
 
-    def draw(
-        self, logits: torch.Tensor, temperatures: torch.Tensor, uniforms: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, log_probs = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits), dtype=torch.float32)
-        # Biased logits are fp32 whatever the model is, so all rows are drawn as fp32: a neighbour changes nothing.
-        self.library("draw", tokens, log_probs, logits.float(), temperatures, uniforms, *logits.shape)
-        return tokens, log_probs
+    def draw(self, logits: torch.Tensor, temperatures: torch.Tensor, uniforms: torch.Tensor) -> Drawn:
+        tokens, (log_probs, raw) = torch.empty(len(logits), dtype=torch.int64), torch.empty(2, len(logits))
+        # Biased logits are fp32 whatever the model is.
+        kernel = "draw" if logits.dtype == self.library.dtype else "draw_from_floats"
+        self.library(kernel, tokens, log_probs, raw, logits, temperatures, uniforms, *logits.shape)
+        return tokens, log_probs, raw
+
+    def log_probs_of(self, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        self.library("log_probs_of", log_probs := torch.empty(len(logits)), logits, tokens, *logits.shape)
+        return log_probs

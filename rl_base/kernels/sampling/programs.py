@@ -6,20 +6,22 @@ import triton.language as tl
 
 @triton.jit
 def sum_parts(sums, logits, temperatures, IDS: tl.constexpr, PART: tl.constexpr):
-    """`sums` is [rows, parts, 2]: a part's largest logit, and its ids' weights relative to that."""
+    """`sums` is [rows, parts, 3]: a part's largest logit, and its weights relative to that, tempered and raw."""
     row, part = tl.program_id(0), tl.program_id(1)
     scores = _load_part(logits, row, part, IDS, PART)
     peak = tl.maximum(tl.max(scores, 0), -1e30)  # a part may hold only ids that were cut
-    temperature = tl.load(temperatures + row)
-    place = sums + 2 * (row * tl.num_programs(1) + part)
+    place = sums + 3 * (row * tl.num_programs(1) + part)
     tl.store(place, peak)
-    tl.store(place + 1, tl.sum(_weigh(scores, peak, temperature), 0))
+    if temperatures is not None:
+        tl.store(place + 1, tl.sum(_weigh(scores, peak, tl.load(temperatures + row)), 0))
+    tl.store(place + 2, tl.sum(tl.exp(scores - peak), 0))
 
 
 @triton.jit
 def draw_from_parts(
     tokens,
     log_probs,
+    raw_log_probs,
     sums,
     logits,
     temperatures,
@@ -30,7 +32,7 @@ def draw_from_parts(
     LANES: tl.constexpr,
 ):
     row, parts = tl.program_id(0), tl.arange(0, LANES)
-    temperature, places = tl.load(temperatures + row), sums + 2 * (row * PARTS + parts)
+    temperature, places = tl.load(temperatures + row), sums + 3 * (row * PARTS + parts)
     peaks = tl.load(places, mask=parts < PARTS, other=float("-inf"))
     peak = tl.max(peaks, 0)
     shares = (tl.load(places + 1, mask=parts < PARTS, other=0.0) * _weigh(peaks, peak, temperature)).to(tl.float64)
@@ -45,6 +47,24 @@ def draw_from_parts(
     score = tl.sum(tl.where(ids == index, scores, 0.0), 0)
     tl.store(tokens + row, tl.minimum(part * PART + index, IDS - 1))
     tl.store(log_probs + row, (score - peak) / tl.where(greedy, 1.0, temperature) - tl.log(total).to(tl.float32))
+    tl.store(raw_log_probs + row, _raw_log_prob(score, sums, row, PARTS, LANES))
+
+
+@triton.jit
+def log_probs_from_parts(log_probs, sums, logits, tokens, IDS: tl.constexpr, PARTS: tl.constexpr, LANES: tl.constexpr):
+    row = tl.program_id(0)
+    score = tl.load(logits + row.to(tl.int64) * IDS + tl.load(tokens + row)).to(tl.float32)
+    tl.store(log_probs + row, _raw_log_prob(score, sums, row, PARTS, LANES))
+
+
+@triton.jit
+def _raw_log_prob(score, sums, row, PARTS: tl.constexpr, LANES: tl.constexpr):
+    parts = tl.arange(0, LANES)
+    places = sums + 3 * (row * PARTS + parts)
+    peaks = tl.load(places, mask=parts < PARTS, other=float("-inf"))
+    peak = tl.max(peaks, 0)
+    shares = tl.load(places + 2, mask=parts < PARTS, other=0.0) * tl.exp(peaks - peak)
+    return score - peak - tl.log(tl.sum(shares.to(tl.float64), 0)).to(tl.float32)
 
 
 @triton.jit

@@ -3,38 +3,87 @@
 
 #include "native/vectors.h"
 
-ENGINE_KERNEL void draw(int64_t* tokens, float* log_probs, const float* logits, const float* temperatures,
-                        const double* uniforms, Size rows, Size vocabulary) {
-    constexpr Size CHUNK = 256;
-    const Size chunks = round_up(vocabulary, CHUNK) / CHUNK;
+// A row of logits as weights, which are relative to its peak and summed a chunk at a time.
+template <class T>
+struct RowWeights {
+    static constexpr Size CHUNK = 256;
+    const T* logits;
+    Size vocabulary;
+    float peak, scale;
+
+    Size chunks() const { return round_up(vocabulary, CHUNK) / CHUNK; }
+    Size end_of(Size chunk) const { return least((chunk + 1) * CHUNK, vocabulary); }
+    float logit(Size id) const { return load(logits + id, 1)[0]; }
+    Vector at(Size id) const { return exponential((load_scores(logits + id, vocabulary - id) - peak) * scale); }
+    float log_prob(Size id, double total) const { return (logit(id) - peak) * scale - log(total); }
+
+    double total(float* masses = nullptr) const {
+        double sum = 0;
+        for (Size chunk = 0; chunk < chunks(); chunk++) {
+            Vector lanes = {};
+            for (Size id = chunk * CHUNK; id < end_of(chunk); id += LANES) lanes += at(id);
+            const float mass = sum_of(lanes);
+            if (masses) masses[chunk] = mass;
+            sum += mass;
+        }
+        return sum;
+    }
+
+    // Rounding may leave a little over at the end, which then goes to the last id that has any mass.
+    Size id_at(double rest, const float* masses) const {
+        double before = rest;
+        Size chosen = 0, token = 0;
+        for (Size chunk = 0; chunk < chunks() && rest >= 0; rest -= masses[chunk++])
+            if (masses[chunk] > 0) chosen = chunk, before = rest;
+        for (Size id = chosen * CHUNK; id < end_of(chosen) && before >= 0; id += LANES) {
+            const Vector mass = at(id);
+            for (int lane = 0; lane < LANES && before >= 0; before -= mass[lane++])
+                if (mass[lane] > 0) token = id + lane;
+        }
+        return token;
+    }
+
+    Size likeliest() const {
+        Size first = 0;
+        while (first + CHUNK < vocabulary && largest_of(logits + first, CHUNK) != peak) first += CHUNK;
+        while (first < vocabulary - 1 && logit(first) != peak) first++;
+        return first;
+    }
+};
+
+template <class T>
+static void draw_rows(int64_t* tokens, float* log_probs, float* raw_log_probs, const T* logits,
+                      const float* temperatures, const double* uniforms, Size rows, Size vocabulary) {
 #pragma omp parallel for if (rows > 1)
     for (Size row = 0; row < rows; row++) {
-        const float* x = logits + row * vocabulary;
+        const T* x = logits + row * vocabulary;
         const float peak = largest_of(x, vocabulary), scale = temperatures[row] ? 1 / temperatures[row] : 1;
-        auto weights = [&](Size i) { return exponential((load_scores(x + i, vocabulary - i) - peak) * scale); };
-        Scratch masses(chunks);
-        double total = 0;
-        for (Size chunk = 0; chunk < chunks; chunk++) {
-            Vector mass = {};
-            for (Size i = chunk * CHUNK; i < least((chunk + 1) * CHUNK, vocabulary); i += LANES) mass += weights(i);
-            total += masses[chunk] = sum_of(mass);
-        }
-        Size token = 0;
-        if (temperatures[row] == 0) {
-            while (token < vocabulary - 1 && x[token] != peak) token++;
-        } else {
-            // Rounding may leave a little over at the end, which then goes to the last id that has any mass.
-            double rest = uniforms[row] * total, before = rest;
-            Size chosen = 0;
-            for (Size chunk = 0; chunk < chunks && rest >= 0; rest -= masses[chunk++])
-                if (masses[chunk] > 0) chosen = chunk, before = rest;
-            for (Size i = chosen * CHUNK; i < least((chosen + 1) * CHUNK, vocabulary) && before >= 0; i += LANES) {
-                const Vector mass = weights(i);
-                for (int lane = 0; lane < LANES && before >= 0; before -= mass[lane++])
-                    if (mass[lane] > 0) token = i + lane;
-            }
-        }
+        const RowWeights<T> weights{x, vocabulary, peak, scale}, raw{x, vocabulary, peak, 1};
+        Scratch masses(weights.chunks());
+        const double total = weights.total(masses);
+        const Size token = temperatures[row] ? weights.id_at(uniforms[row] * total, masses) : weights.likeliest();
         tokens[row] = token;
-        log_probs[row] = (x[token] - peak) * scale - log(total);
+        log_probs[row] = weights.log_prob(token, total);
+        raw_log_probs[row] = raw.log_prob(token, scale == 1 ? total : raw.total());  // the row is still in the cache
+    }
+}
+
+ENGINE_KERNEL void draw(int64_t* tokens, float* log_probs, float* raw_log_probs, const Element* logits,
+                        const float* temperatures, const double* uniforms, Size rows, Size vocabulary) {
+    draw_rows(tokens, log_probs, raw_log_probs, logits, temperatures, uniforms, rows, vocabulary);
+}
+
+ENGINE_KERNEL void draw_from_floats(int64_t* tokens, float* log_probs, float* raw_log_probs, const float* logits,
+                                    const float* temperatures, const double* uniforms, Size rows, Size vocabulary) {
+    draw_rows(tokens, log_probs, raw_log_probs, logits, temperatures, uniforms, rows, vocabulary);
+}
+
+ENGINE_KERNEL void log_probs_of(float* log_probs, const Element* logits, const int64_t* tokens, Size rows,
+                                Size vocabulary) {
+#pragma omp parallel for if (rows > 1)
+    for (Size row = 0; row < rows; row++) {
+        const Element* x = logits + row * vocabulary;
+        const RowWeights<Element> weights{x, vocabulary, largest_of(x, vocabulary), 1};
+        log_probs[row] = weights.log_prob(tokens[row], weights.total());
     }
 }

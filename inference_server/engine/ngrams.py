@@ -1,0 +1,64 @@
+"""Finds where the end of a reply has occurred before: in its prompt, in itself, or in a sibling."""
+
+import itertools
+from typing import NamedTuple
+
+LONGEST_MATCH = 12  # that is told apart from longer ones
+_ORDERS = (4, 2)
+_TEXT = 2**32  # a place is its text's number times this, plus the position after the n-gram
+
+
+class Match(NamedTuple):
+    length: int  # of the end that both have in common
+    continuation: list[int]
+
+
+class NgramIndex:
+    """Of one request's samples. It does nothing until `update` is called, which most requests never need."""
+
+    def __init__(self) -> None:
+        self._texts: list[list[int]] = []
+        self._prompt_length = 0
+        self._indexed: dict[int, int] = {}  # how far each text is, until it has ended and is whole in `_of_finished`
+        self._finished: set[int] = set()
+        self._of_running: dict[tuple[int, ...], int] = {}
+        self._of_finished: dict[tuple[int, ...], int] = {}
+
+    def follow(self, texts: list[list[int]]) -> None:
+        """The samples' lists of ids, which hold only the prompt so far, and grow in place."""
+        self._texts, self._prompt_length = texts, len(texts[0])
+        self._indexed = {number: self._prompt_length if number else 0 for number in range(len(texts))}
+
+    def finish(self, number: int) -> None:
+        self._finished.add(number)
+
+    def update(self) -> None:
+        for number, start in self._indexed.items():
+            if start < len(self._texts[number]):
+                self._index(self._of_running, number, start)
+                self._indexed[number] = len(self._texts[number])
+        while self._finished:
+            del self._indexed[number := self._finished.pop()]
+            self._index(self._of_finished, number, self._prompt_length)
+
+    def find(self, text: list[int], most: int) -> Match | None:
+        """The longer n-gram wins, then a finished sample, whose continuation is whole, and then the latest place."""
+        for order, table in itertools.product(_ORDERS, (self._of_finished, self._of_running)):
+            if (place := table.get(tuple(text[-order:]))) is not None:
+                number, end = divmod(place, _TEXT)
+                source, length = self._texts[number], min(order, len(text))
+                while length < min(LONGEST_MATCH, end, len(text)) and source[end - length - 1] == text[-length - 1]:
+                    length += 1
+                following = source[end : end + most]
+                if source is text:  # a text that repeats itself goes on doing so
+                    following = list(itertools.islice(itertools.cycle(following), most))
+                return Match(length, following)
+        return None
+
+    def _index(self, table: dict[tuple[int, ...], int], number: int, start: int) -> None:
+        """Adds the n-grams before each of the text's tokens from `start` on."""
+        text = self._texts[number]
+        for order in _ORDERS:
+            first = max(start, order)
+            ngrams = zip(*(text[first - back : -back] for back in range(order, 0, -1)), strict=True)
+            table.update(zip(ngrams, itertools.count(number * _TEXT + first)))

@@ -1,0 +1,45 @@
+"""What one step computes: a row for each decoded or drafted token, and then the chunks of prompts."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from inference_server.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass
+class Plan:
+    # One entry for each row. A sequence's drafted tokens follow its last one.
+    sequences: list[Sequence]
+    slots: np.ndarray
+    positions: np.ndarray
+    token_ids: np.ndarray  # -1 - r stands for row r of the step before, which the device may still be drawing
+    chunks: list[Chunk] = field(default_factory=list)
+    drafted: np.ndarray | None = None  # which rows are, in a step that has any
+
+    # To do before the step.
+    table_writes: list[tuple[int, int, list[int]]] = field(default_factory=list)  # (slot, first column, blocks)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks
+
+    @property
+    def tokens(self) -> int:
+        return len(self.sequences) + sum(chunk.end - chunk.start for chunk in self.chunks)
+
+    def add_drafts(self, drafts: dict[int, list[int]]) -> None:
+        """`drafts` is by row, in ascending order."""
+        counts = np.ones(len(self.sequences), np.int64)
+        counts[list(drafts)] += [len(draft) for draft in drafts.values()]
+        rows = np.repeat(np.arange(len(counts)), counts)
+        offsets = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+        self.sequences = [self.sequences[row] for row in rows.tolist()]
+        self.slots, self.positions, self.token_ids = self.slots[rows], self.positions[rows], self.token_ids[rows]
+        self.positions += offsets
+        self.drafted = offsets > 0
+        self.token_ids[self.drafted] = [token for draft in drafts.values() for token in draft]

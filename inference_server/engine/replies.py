@@ -1,0 +1,137 @@
+"""Takes a step's draws into their sequences, ends those that are done, and makes the messages for the clients."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inference_server.engine.sampler import Draws, PendingDraws
+from inference_server.engine.scheduler import Scheduler
+from inference_server.engine.sequence import Sequence
+from inference_server.generation import FinishReason, Generation, InferenceError
+from inference_server.transport.protocol import CompactOutput, Failure, Output, Submit, Welcome, output_for
+
+Reply = Output | CompactOutput | Failure
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    """A step that the device may still be working on, with a row for each draw."""
+
+    sequences: list[Sequence]
+    slots: np.ndarray
+    state: np.ndarray  # of the slots, at the launch
+    positions: np.ndarray  # of the tokens being drawn
+    drafted_ids: np.ndarray | None  # of the first rows: the guess that each took as its input, or -1
+    draws: PendingDraws
+    weight_version: int
+
+
+class Replies:
+    def __init__(self, scheduler: Scheduler, routing: Callable[[Sequence], bytes] | None) -> None:
+        self.generated_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self._scheduler, self._routing = scheduler, routing
+
+    def collect(self, step: LaunchedStep, vocabulary: Welcome) -> list[Reply]:
+        """Waits for the step. A sequence that has ended since its launch gets nothing."""
+        draws, version = step.draws.wait(), step.weight_version
+        rows = self._verified_rows(step, draws)
+        first, last = step.positions == step.state["prompt_length"], step.positions + 1 >= step.state["limit"]
+        unusual = step.state["watched"] | first | last | ~np.isfinite(draws.log_probs + draws.raw_log_probs)
+        for token in vocabulary.end_token_ids:
+            unusual |= draws.token_ids == token
+        columns = (column[rows].tolist() for column in (draws.token_ids, draws.log_probs, draws.raw_log_probs, unusual))
+        has_extras = bool(draws.kept_ids or draws.top_log_probs)
+        pieces: dict[int, tuple[Submit, list[Generation]]] = {}
+        failed: list[int] = []
+        generated = 0
+        for row, token, log_prob, raw_log_prob, is_unusual in zip(rows.tolist(), *columns, strict=True):
+            sequence = step.sequences[row]
+            if sequence.slot is None:
+                continue
+            unsent = sequence.unsent
+            if not is_unusual or len(sequence.token_ids) < sequence.limit:  # `max_tokens` may be 0
+                if sequence.weight_version != version:
+                    sequence.weight_version = version
+                    unsent.weight_versions.append((sequence.generated, version))
+                sequence.token_ids.append(token)
+                unsent.token_ids.append(token)
+                unsent.log_probs.append(log_prob)
+                unsent.raw_log_probs.append(raw_log_prob)
+                generated += 1
+                if has_extras:
+                    _add_extras(unsent, draws, row)
+            if not is_unusual:
+                continue
+            request = sequence.request
+            if not _is_finite(sequence):
+                failed.append(request.request_id)
+                self._scheduler.abort(request.request_id)
+            elif piece := self._piece_to_send(sequence, vocabulary):
+                pieces.setdefault(request.request_id, (request, []))[1].append(piece)
+        self.generated_tokens += generated
+        cause = f"the model's logits are not finite (weight version {version})"
+        outputs = [it for number, found in pieces.items() if number not in failed for it in _outputs(*found)]
+        return [*outputs, *(Failure(request_id, InferenceError.code, cause) for request_id in failed)]
+
+    def _verified_rows(self, step: LaunchedStep, draws: Draws) -> np.ndarray:
+        """A drafted row counts if its guess is what the row before it drew, and that row counts too."""
+        rows = np.arange(len(step.sequences))
+        if step.drafted_ids is None:
+            return rows
+        guesses = np.append(step.drafted_ids, np.full(len(rows) - len(step.drafted_ids), -1))
+        drafted = guesses >= 0
+        misses = np.cumsum(drafted & (guesses != np.roll(draws.token_ids, 1)))
+        counts = misses == np.maximum.accumulate(np.where(drafted, 0, misses))
+        self._scheduler.slots.accept_drafts(step.slots[drafted & counts])
+        self.drafted_tokens += int(drafted.sum())
+        self.accepted_tokens += int((drafted & counts).sum())
+        return rows[counts]
+
+    def _piece_to_send(self, sequence: Sequence, vocabulary: Welcome) -> Generation | None:
+        piece, request = sequence.unsent, sequence.request
+        piece.finish_reason = _finish_reason(sequence, vocabulary)
+        if not (piece.finish_reason or request.stream):
+            return None
+        sequence.unsent = Generation(index=piece.index)
+        if piece.finish_reason:
+            if request.params.return_routing and self._routing:
+                piece.routing = self._routing(sequence)
+            sequence.siblings.finish(sequence.index)
+            self._scheduler.finish(sequence)
+        return piece
+
+
+def _outputs(request: Submit, pieces: list[Generation]) -> list[Reply]:
+    """Large samples go one by one, so that the server can attend to others between them."""
+    if request.params.prompt_log_probs or (request.params.top_log_probs and not request.stream):
+        return [output_for(request, [piece]) for piece in pieces]
+    return [output_for(request, pieces)]
+
+
+def _add_extras(unsent: Generation, draws: Draws, row: int) -> None:
+    if row in draws.top_log_probs:
+        unsent.top_log_probs.append(draws.top_log_probs[row])
+    if row in draws.kept_ids:
+        unsent.kept_ids.append(draws.kept_ids[row])
+
+
+def _is_finite(sequence: Sequence) -> bool:
+    unsent = sequence.unsent
+    scored = unsent.prompt_log_probs if sequence.generated <= 1 else []
+    return math.isfinite(sum(unsent.raw_log_probs[-1:] + unsent.log_probs[-1:] + scored))
+
+
+def _finish_reason(sequence: Sequence, vocabulary: Welcome) -> FinishReason | None:
+    params, token = sequence.request.params, sequence.token_ids[-1]
+    if not sequence.generated:
+        return "length"
+    if token in params.stop_token_ids or (token in vocabulary.end_token_ids and not params.ignore_eos):
+        return "stop"
+    if params.stop and token < len(vocabulary.token_bytes):
+        stops, text = [stop.encode() for stop in params.stop], sequence.text_tail + vocabulary.token_bytes[token]
+        if any(stop in text for stop in stops):
+            return "stop"
+        sequence.text_tail = text[-max(map(len, stops)) :]
+    return "length" if len(sequence.token_ids) == sequence.limit else None

@@ -1,0 +1,71 @@
+"""A plan as one array of int32, so that a step is one message to an engine's other ranks and one copy to the device."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from inference_server.engine.graphs import BUCKETS, bucket_for
+from inference_server.engine.plan import Plan
+from inference_server.engine.slots import SPARE_SLOT
+from rl_base.devices.transfers import upload
+from rl_base.kernels import StepBatch
+from rl_base.kernels.paged_attention.layout import tile_starts, tile_tokens
+
+_HEADER = 8
+
+
+def flatten(plan: Plan, heads_per_kv_head: int, for_graphs: bool) -> bytes:
+    """A decode step for a graph is padded to its bucket, with tokens in the spare block that no one reads."""
+    tokens = plan.tokens
+    in_graph = for_graphs and not plan.chunks and tokens <= BUCKETS[-1]
+    size, end = bucket_for(tokens) if in_graph else tokens, len(plan.sequences)
+    token_ids, positions, slots = columns = np.zeros((3, size), np.int32)
+    columns[:, :end], slots[tokens:] = (plan.token_ids, plan.positions, plan.slots), SPARE_SLOT
+    for chunk in plan.chunks:
+        rows = slice(end, end := end + chunk.end - chunk.start)
+        token_ids[rows] = chunk.sequence.token_ids[chunk.start : chunk.end]
+        positions[rows], slots[rows] = np.arange(chunk.start, chunk.end), chunk.sequence.slot
+    tile = tile_tokens(heads_per_kv_head, prefills=bool(plan.chunks))
+    starts = tile_starts(slots, tile) if plan.chunks or plan.drafted is not None else np.arange(size + 1)
+    if in_graph:
+        starts = np.append(starts, np.full(size + 1 - len(starts), size))
+    writes = _table_writes(plan.table_writes)
+    most_slots = max(slots.max(), writes[0].max(initial=0)) + 1
+    header = (size, len(starts), tile, writes.shape[1], len(plan.copies), most_slots, in_graph, token_ids.min() < 0)
+    return b"".join(np.asarray(part, np.int32).tobytes() for part in (header, columns, starts, writes, plan.copies))
+
+
+def _table_writes(runs: list[tuple[int, int, list[int]]]) -> np.ndarray:
+    """[3, entries]: slots, columns and blocks."""
+    slots, firsts, counts = np.array([(slot, first, len(run)) for slot, first, run in runs], np.int64).reshape(-1, 3).T
+    blocks = np.fromiter(itertools.chain.from_iterable(run for _, _, run in runs), np.int64)
+    columns = np.arange(len(blocks)) + (firsts + counts - counts.cumsum()).repeat(counts)
+    return np.stack([slots.repeat(counts), columns, blocks])
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    rows: torch.Tensor  # token ids, positions and slots, then the tiles' starts: all that a graph reads
+    tokens: int
+    tile_tokens: int
+    table_writes: torch.Tensor
+    copies: torch.Tensor
+    most_slots: int
+    in_graph: bool
+    awaits_draws: bool  # some token ids stand for rows of the step before
+
+    @classmethod
+    def upload(cls, step: bytes, device: torch.device) -> Self:
+        numbers = np.frombuffer(bytearray(step), np.int32)
+        tokens, starts, tile, writes, copies, most_slots, in_graph, awaits = numbers[:_HEADER].tolist()
+        parts = upload(numbers[_HEADER:], device).split([3 * tokens + starts, 3 * writes, 2 * copies])
+        changes = (parts[1].view(3, writes), parts[2].view(copies, 2))
+        return cls(parts[0], tokens, tile, *changes, most_slots, bool(in_graph), bool(awaits))
+
+
+def step_batch(rows: torch.Tensor, tokens: int, tile: int, block_table: torch.Tensor) -> StepBatch:
+    token_ids, positions, slots, starts = rows.tensor_split([tokens, 2 * tokens, 3 * tokens])
+    return StepBatch(token_ids, positions, slots, block_table, starts, tile)
