@@ -71,7 +71,7 @@ test-public-data: setup
 	$(BIN)/$(PYTEST) -m public_data
 
 test-layouts: setup
-	$(BIN)/$(PYTEST) -m all_layouts tests/runs
+	$(BIN)/$(PYTEST) -m all_layouts tests/runs tests/trainer
 
 test-two-hosts: setup
 	$(BIN)/pytest -m all_layouts tests/runs/test_two_hosts.py

@@ -18,7 +18,7 @@ PARITY_TESTS = {
     "tests/engine/test_generation.py": "not match_transformers or qwen3",
     "tests/trainer/test_gradients.py": "(qwen3 and not 0.7) or sampled_from or micro_batching",
     "tests/engine/test_handoff.py": "warm_up or pause",
-    "tests/trainer/test_kernels.py": "(tree_attention or summed) and not avx and not portable",
+    "tests/trainer/test_kernels.py": "(tree_attention or summed or grouped) and not avx and not portable",
     "tests/trainer/test_dispatcher.py": "summed or atomic",
     "tests/trainer/test_optimizer.py": "chunks",
 }

@@ -14,6 +14,7 @@ from inference_server.engine.sequence import Sequence
 from inference_server.engine.slots import SPARE_SLOT
 from inference_server.engine.step_inputs import StepInputs, flatten, step_batch
 from inference_server.model.decoder import Decoder
+from rl_base.devices.hardware import is_hopper
 from rl_base.devices.memory import free_memory, return_freed_memory, returnable_empty
 from rl_base.kernels import LayerCache
 from rl_base.models.architecture import Architecture
@@ -152,5 +153,4 @@ def _suits_graphs(model: Decoder) -> bool:
     if model.device.type != "cuda":
         return False
     # Elsewhere the experts' grouped products wait for the host, which a graph forbids.
-    is_hopper = torch.cuda.get_device_capability(model.device)[0] == 9
-    return not model.shape.experts or (is_hopper and model.dtype == torch.bfloat16)
+    return not model.shape.experts or (is_hopper(model.device) and model.dtype == torch.bfloat16)

@@ -27,6 +27,7 @@ def flatten(plan: Plan, heads_per_kv_head: int, for_graphs: bool) -> bytes:
     for chunk in plan.chunks:
         rows = slice(end, end := end + chunk.end - chunk.start)
         token_ids[rows] = chunk.sequence.token_ids[chunk.start : chunk.end]
+        assert chunk.sequence.slot is not None
         positions[rows], slots[rows] = np.arange(chunk.start, chunk.end), chunk.sequence.slot
     tile = tile_tokens(heads_per_kv_head, prefills=bool(plan.chunks))
     starts = tile_starts(slots, tile) if plan.chunks or plan.drafted is not None else np.arange(size + 1)

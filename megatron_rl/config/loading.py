@@ -91,7 +91,7 @@ def _fill_world(settings: dict[str, Any]) -> None:
     """Megatron has no flag for data parallelism: it takes the ranks that are left."""
     with suppress(AttributeError, TypeError, ZeroDivisionError):  # validation names what is wrong with these
         layout = settings["parallel"]
-        split = layout.get("tensor", 1) * layout.get("pipeline", 1)
+        split = layout.get("tensor", 1) * layout.get("pipeline", 1) * layout.get("context", 1)
         layout.setdefault("data", max(int(os.environ.get("WORLD_SIZE", 1)) // split, 1))
 
 

@@ -102,6 +102,7 @@ class TrainerConfig(Section):
 class ParallelConfig(Section):
     tensor: int = Field(1, ge=1, description="Ranks that split each layer.")
     pipeline: int = Field(1, ge=1, description="Stages that split the layers.")
+    context: int = Field(1, ge=1, description="Ranks that split each micro-batch's tokens, and the optimizer state.")
     data: int = Field(1, ge=1, description="Replicas that split the rollouts and the optimizer state.")
     expert: int = Field(
         1, ge=1, description="Replicas that split the experts. It divides `data`, which it raises from 1."
@@ -123,7 +124,12 @@ class ParallelConfig(Section):
 
     @property
     def world_size(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.tensor * self.pipeline * self.weight_copies
+
+    @property
+    def weight_copies(self) -> int:
+        """The ranks that hold the same weights, sum their gradients, and each step a part."""
+        return self.context * self.data
 
 
 class CheckpointConfig(Section):

@@ -54,19 +54,21 @@ def _check_layout(config: Config, shape: Architecture) -> None:
     world = int(os.environ.get("WORLD_SIZE", parallel.world_size))
     if parallel.tensor not in shape.tensor_sizes or parallel.pipeline > shape.layers or parallel.world_size != world:
         layouts = [
-            f"{tensor} x {pipeline} x {world // (tensor * pipeline)}"
+            f"{tensor} x {pipeline} x {world // (tensor * pipeline * parallel.context)}"
             for tensor in shape.tensor_sizes
             for pipeline in range(1, shape.layers + 1)
-            if world % (tensor * pipeline) == 0
+            if world % (tensor * pipeline * parallel.context) == 0
         ]
+        context = f" in context groups of {parallel.context}" * (parallel.context > 1)
         raise InputError(
             f"parallel: tensor x pipeline x data = {parallel.tensor} x {parallel.pipeline} x {parallel.data} does not "
-            f"fit {world} ranks and a model with {shape.kv_heads} key-value heads and {shape.layers} layers; "
-            f"these do: {', '.join(layouts) or 'none'}"
+            f"fit {world} ranks{context} and a model with {shape.kv_heads} key-value heads and {shape.layers} "
+            f"layers; these do: {', '.join(layouts) or 'none'}"
         )
     expert_sizes = [ranks for ranks in range(1, shape.experts + 1) if shape.experts % ranks == 0] or [1]
     for key, size, fitting in (
         ("parallel.expert", parallel.expert, expert_sizes),
+        ("parallel.context", parallel.context, range(1, shape.heads // parallel.tensor + 1)),
         ("inference.tensor", config.inference.tensor, shape.tensor_sizes),
     ):
         if size not in fitting:

@@ -17,7 +17,7 @@ def check_sizes(config: Config, shape: Architecture) -> None:
     limits = [
         ("the number of attention heads", shape.heads, MAX_HEADS),
         ("the model's max_position_embeddings", shape.max_context, MAX_CONTEXT),
-        ("parallel: tensor x pipeline x data", config.parallel.world_size, MAX_RANKS),
+        ("parallel: context x tensor x pipeline x data", config.parallel.world_size, MAX_RANKS),
         ("rollout.max_tokens", rollout.max_tokens, MAX_TOKENS),
         ("eval.max_tokens", evaluation.max_tokens or 0, MAX_TOKENS),
         ("rollout.prompts_per_step x group_size", rollout.prompts_per_step * rollout.group_size, MAX_EPISODES),

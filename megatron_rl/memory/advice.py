@@ -67,6 +67,7 @@ def _layouts(plan: MemoryPlan, gpus: int) -> Iterator[Settings]:
         data = gpus // (tensor * pipeline)
         expert = max(size for size in range(1, data + 1) if data % size == 0 == (shape.experts or 1) % size)
         parallel = {"tensor": tensor, "pipeline": pipeline, "data": data, "expert": expert, "sequence": tensor > 1}
+        parallel["context"] = 1
         inference = {"inference.tensor": engine, "inference.replicas": None, "inference.devices": None}
         yield {f"parallel.{key}": value for key, value in parallel.items()} | inference
 

@@ -93,7 +93,7 @@ class MemoryPlan:
             OVERHEAD: _OVERHEAD[sizes.device_type]["trainer"] * GIB,
         }
         if phase == "start":  # Megatron makes its buffers before the optimizer and the reference model exist
-            building = sizes.gradients + sizes.weights * (config.parallel.data > 1)
+            building = sizes.gradients + sizes.weights * (config.parallel.weight_copies > 1)
             return parts | {"gradients": max(building - parts["optimizer"] - parts["reference weights"], 0)}
         if phase == "update" or (config.rollout.lag and phase == "rollout"):
             tokens = min(self.micro_batch_tokens, sizes.step_tokens)
@@ -172,10 +172,11 @@ def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
 def _micro_batch_sizes(plan: MemoryPlan) -> range:
     """The largest first. Beyond the efficient size one saves only the second pass over a long episode."""
     config = plan.sizes.config
-    largest = max(_LARGEST_MICRO_BATCH // config.parallel.pipeline, plan.sizes.longest_episode, _SMALLEST_MICRO_BATCH)
+    largest = _LARGEST_MICRO_BATCH * config.parallel.context // config.parallel.pipeline
+    largest = max(largest, plan.sizes.longest_episode, _SMALLEST_MICRO_BATCH)
     # With a lag a token more is a token less for the cache. A cache set by hand hints at other programs on the GPU.
     if (plan.shares_device and not plan.takes_turns) or config.inference.memory_share or config.inference.num_blocks:
-        largest = _EFFICIENT_MICRO_BATCH
+        largest = _EFFICIENT_MICRO_BATCH * config.parallel.context
     return range(-(-largest // 512) * 512, _SMALLEST_MICRO_BATCH - 1, -512)
 
 

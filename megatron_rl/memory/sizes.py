@@ -1,5 +1,6 @@
 """The bytes that each part of a run takes in one process: the fullest trainer rank, or an engine's first."""
 
+import math
 from dataclasses import dataclass
 
 from inference_server.engine.bucket import BUCKET_BYTES
@@ -9,19 +10,24 @@ from megatron_rl.config import Config
 from rl_base.models.architecture import Architecture
 
 ASSUMED_PROMPT_TOKENS = 128
-KEPT_LOGIT_BYTES = 2**28  # of a micro-batch, for its backward pass, which computes any more again
 OPTIMIZER_CHUNK = {"cpu": 2**22, "cuda": 2**25}  # elements that are stepped at a time
+_KEPT_LOGIT_BYTES = {"cpu": 2**28, "cuda": 2**32}  # for a micro-batch's backward pass, which computes any more again
 _CHUNK_LOGITS = 2**26
-_FEWEST_LOGIT_ROWS = 512  # each chunk passes over the whole weight and its gradient
+_FEWEST_LOGIT_ROWS = {"cpu": 512, "cuda": 4096}  # each chunk passes over the whole weight and its fp32 gradient
 
 
-def logit_chunk_rows(vocabulary: int) -> int:
-    return max(_CHUNK_LOGITS // vocabulary, _FEWEST_LOGIT_ROWS)
+def logit_chunk_rows(vocabulary: int, device_type: str) -> int:
+    return max(_CHUNK_LOGITS // vocabulary, _FEWEST_LOGIT_ROWS[device_type])
 
 
-def logit_buffer_rows(rows: int, kept_rows: int, vocabulary: int) -> int:
+def kept_logit_rows(vocabulary: int, itemsize: int, device_type: str) -> int:
+    return _KEPT_LOGIT_BYTES[device_type] // (vocabulary * itemsize)
+
+
+def logit_buffer_rows(rows: int, vocabulary: int, itemsize: int, device_type: str) -> int:
     """Those that stay for the backward pass, and one chunk for all others."""
-    return rows if rows <= kept_rows else kept_rows + min(rows, logit_chunk_rows(vocabulary))
+    kept = kept_logit_rows(vocabulary, itemsize, device_type)
+    return rows if rows <= kept else kept + min(rows, logit_chunk_rows(vocabulary, device_type))
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Sizes:
 
     @property
     def optimizer(self) -> float:
-        return self._held(1) / self.config.parallel.data * self.state_bytes_per_parameter
+        return self._held(1) / self.config.parallel.weight_copies * self.state_bytes_per_parameter
 
     @property
     def optimizer_chunk(self) -> float:
@@ -75,7 +81,11 @@ class Sizes:
         shape, parallel, size = self.shape, self.config.parallel, self.itemsize
         tensor, hidden, ffn = parallel.tensor, shape.hidden_size, shape.ffn_size
         residual = size * hidden / (tensor if parallel.sequence or shape.experts else 1)
-        heads = 2 * size * (shape.heads + shape.kv_heads) * shape.head_dim + 4 * shape.heads
+        kv_heads = shape.kv_heads * self._kv_copies
+        queries = kv_heads * -(-shape.heads // kv_heads)
+        heads = 2 * size * (queries + kv_heads) * shape.head_dim + 4 * queries
+        if parallel.context > 1:  # attention's output, before and after it returns to its tokens' ranks
+            heads += size * shape.heads * shape.head_dim
         if copies := shape.active_experts:
             mlp = size * copies * hidden + (2 * size * copies * ffn + 9 * shape.experts + 20 * copies) / tensor
             passing = 4.5 * size * copies * hidden
@@ -84,7 +94,7 @@ class Sizes:
         layer = 2 * residual + heads / tensor + mlp
         kept = shape.layers * residual + layer + residual if self.config.trainer.recompute else shape.layers * layer
         # The backward pass starts at the output layer, with its input, the rows that it read and their gradients.
-        per_token = kept + residual + max(passing, 3 * size * hidden) + 4 * shape.head_dim
+        per_token = (kept + residual + max(passing, 3 * size * hidden)) / parallel.context + 4 * shape.head_dim
         return tokens * per_token + size * 2 * ffn * hidden / tensor  # Megatron's stand-in for a weight's gradient
 
     def prefix_cache(self, tokens: int) -> float:
@@ -92,15 +102,17 @@ class Sizes:
         if tokens >= self.longest_episode:
             return 0
         shape, parallel = self.shape, self.config.parallel
-        layer = shape.kv_values_per_token / shape.layers / parallel.tensor
+        layer = shape.kv_values_per_token * self._kv_copies / shape.layers / parallel.tensor / parallel.context
         # Each micro-batch on its way through a pipeline has keys and values of its own, and one layer is at work.
         gradient_layers = -(-shape.layers // parallel.pipeline) + 1
         return self.longest_episode * layer * ((shape.layers + 1) * self.itemsize + gradient_layers * 4)
 
     def logits(self, tokens: int) -> float:
         vocabulary = -(-self.shape.vocab_size // self.config.parallel.tensor)
-        rows = logit_buffer_rows(tokens, KEPT_LOGIT_BYTES // (vocabulary * self.itemsize), vocabulary)
-        cut = min(tokens, logit_chunk_rows(vocabulary)) * bool(self.config.rollout.top_k)  # a mask for the kept ids
+        tokens = -(-tokens // self.config.parallel.context)
+        rows = logit_buffer_rows(tokens, vocabulary, self.itemsize, self.device_type)
+        chunk = min(tokens, logit_chunk_rows(vocabulary, self.device_type))
+        cut = chunk * bool(self.config.rollout.top_k)  # a mask for the kept ids
         return (rows * self.itemsize + cut) * vocabulary
 
     @property
@@ -125,7 +137,7 @@ class Sizes:
         if parallel.tensor == parallel.pipeline == parallel.expert == 1:
             fused = (weight.rows.stop for weight in shape.weights if weight.first_row)
             return max(qkv, 2 * max(fused, default=0)) * shape.hidden_size * self.itemsize  # all others are views
-        rows = max(shape.vocab_size, 2 * shape.ffn_size, qkv)
+        rows = max(shape.vocab_size, 2 * shape.ffn_size * max(shape.experts // parallel.expert, 1), qkv)
         return (1 + (parallel.tensor > 1)) * rows * shape.hidden_size * self.itemsize
 
     @property
@@ -151,6 +163,12 @@ class Sizes:
     @property
     def cache_per_token(self) -> int:
         return cache_bytes_per_token(self.shape.split(self.config.inference.tensor), self.itemsize)
+
+    @property
+    def _kv_copies(self) -> int:
+        """Context ranks that do not divide a tensor rank's key-value heads get copies of them."""
+        parallel = self.config.parallel
+        return parallel.context // math.gcd(parallel.context, self.shape.kv_heads // parallel.tensor)
 
     @property
     def _embeddings(self) -> int:

@@ -54,7 +54,8 @@ class Learner:
 
     def plan(self, groups: list[Group], advantages: Advantages) -> list[Share]:
         """A share for each data-parallel rank. It needs no other rank."""
-        multiple_of = self._config.parallel.tensor if self.policy.model.config.sequence_parallel else 1
+        parallel = self._config.parallel
+        multiple_of = parallel.context * (parallel.tensor if self.policy.model.config.sequence_parallel else 1)
         return plan_shares(groups, advantages, self._config, self._budget, multiple_of)
 
     def begin_update(self, step: int, share: Share, check: Callable[[], None] = lambda: None) -> None:
@@ -66,7 +67,7 @@ class Learner:
             (len(it.nodes) for part in share.mini_batches for it in part.scoring + part.training), default=0
         )
         for model in filter(None, (self.policy.model, self._reference)):
-            model.vocabulary.most_rows = most_rows
+            model.vocabulary.most_rows = min(most_rows, -(-self._budget // self._config.parallel.context))
 
         if self._reference:
             run_batches(self._reference, batches, loss.record_reference, check, forward_only=True)

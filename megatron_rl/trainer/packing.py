@@ -8,11 +8,16 @@ import torch
 from megatron_rl.trainer.micro_batches import Piece
 from megatron_rl.trainer.prefix_cache import PrefixCache, SharedPrefix
 from megatron_rl.trainer.prefix_tree import PrefixTree
+from rl_base.devices.transfers import upload
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """A micro-batch as the model takes it."""
+    """A micro-batch as the model takes it.
+
+    A context-parallel rank has only its own run of the nodes, with their distributions and targets. But `positions`
+    and `subtree_ends`, for attention, and `rows`, for the loss, are whole.
+    """
 
     # One entry per node. Node i attends to node j where j <= i < subtree_ends[j].
     # The nodes of a cached prefix come first, and are in `positions` and `subtree_ends` only.
@@ -28,6 +33,8 @@ class PackedBatch:
     distributions: torch.Tensor
     targets: torch.Tensor
     rows: torch.Tensor  # in the streams
+    first_target: int  # this rank's, among `rows`
+    target_starts: np.ndarray  # of each distribution, and the end. On the host, so that slicing waits for nothing
     splits_episodes: bool = False  # of a loss that needs them whole
     prefix: SharedPrefix | None = None
 
@@ -53,25 +60,35 @@ class MicroBatch:
     backward: bool
     splits_episodes: bool
 
-    def to(self, device: torch.device | str, cache: PrefixCache | None = None) -> PackedBatch:
+    def to(
+        self, device: torch.device | str, cache: PrefixCache | None = None, rank: int = 0, ranks: int = 1
+    ) -> PackedBatch:
+        """For `rank` among the context-parallel ranks."""
+
         def integers(array: np.ndarray) -> torch.Tensor:
             return to_tensor(array, device).long()
 
+        own = slice(*(len(self.token_ids) * it // ranks for it in (rank, rank + 1)))
+        first, end = self.nodes.searchsorted([own.start, own.stop]).tolist()
+        target_starts = self.distributions.searchsorted(np.arange(first, end + 1))
+        targets = slice(int(target_starts[0]), int(target_starts[-1]))
         prefix = None
         if cache and (self.cached or len(self.nodes_to_cache) or len(self.nodes_to_uncache)):
             prefix = SharedPrefix(cache, self.cached, integers(self.nodes_to_cache), integers(self.nodes_to_uncache))
         prefix_ends = np.full(self.cached, len(self.token_ids) - self.padding)
         return PackedBatch(
-            token_ids=integers(self.token_ids),
+            token_ids=integers(self.token_ids[own]),
             positions=integers(np.append(np.arange(self.cached), self.positions)),
             subtree_ends=integers(np.append(prefix_ends, self.subtree_ends) + self.cached),
-            routing=to_tensor(self.routing, device),
-            nodes=integers(self.nodes),
-            temperatures=to_tensor(self.temperatures, device),
-            kept_ids=integers(self.kept_ids),
-            distributions=integers(self.distributions),
-            targets=integers(self.targets),
+            routing=to_tensor(self.routing[own], device),
+            nodes=integers(self.nodes[first:end] - own.start),
+            temperatures=to_tensor(self.temperatures[first:end], device),
+            kept_ids=integers(self.kept_ids[first:end]),
+            distributions=integers(self.distributions[targets] - first),
+            targets=integers(self.targets[targets]),
             rows=integers(self.rows),
+            first_target=targets.start,
+            target_starts=target_starts - targets.start,
             splits_episodes=self.splits_episodes,
             prefix=prefix,
         )
@@ -142,7 +159,7 @@ def idle_batch(tokens: int) -> MicroBatch:
 
 def to_tensor(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     """Through a copy, since a view of a message is read-only and may be unaligned."""
-    return torch.from_numpy(array.copy()).to(device)
+    return upload(array.copy(), torch.device(device))
 
 
 def _differs_from_previous(tree: PrefixTree, samples: np.ndarray) -> np.ndarray:

@@ -35,3 +35,8 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def is_hopper(device: torch.device) -> bool:
+    """An H100 or H200, whose products read their operands from shared memory, which leaves more registers."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

@@ -1,11 +1,14 @@
 """The GPU's code. Without a GPU, Triton runs in its interpreter and the graphs' buffers are filled on the CPU."""
 
 import importlib
+import json
+import math
 import os
 import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -186,8 +189,14 @@ def test_a_whole_step_stays_on_its_device_and_waits_for_it_once(
     assert {tensor.device for tensor in filter(torch.is_tensor, arguments)} == {device}
 
 
-def test_the_triton_programs_compile_for_sm_80_and_sm_90():
+def test_the_triton_programs_compile_for_sm_80_and_sm_90_without_spills():
     command = [sys.executable, "-m", "tests.support.compile_triton"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.splitlines()) == {f"{name} sm_{target}" for name in programs() for target in (80, 90)}
+    builds = [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
+    assert {(it.name, it.target) for it in builds} == {(name, target) for name in programs() for target in (80, 90)}
+    assert [it for it in builds if it.spilled_bytes or it.registers > 255] == []
+    decode, mixed, _, _ = attention = [it for it in builds if it.name == "paged_attention"]
+    assert all(len(it.buffers) >= 2 and min(it.buffers) >= 2 for it in attention)  # for keys, and for values
+    assert math.prod(decode.grid) == 264  # for one sequence
+    assert mixed.grid == [512 + 8192 // 16, 8, 1]  # for 512 decodes and a prefill of 8192 tokens

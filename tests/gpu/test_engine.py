@@ -34,3 +34,18 @@ def test_log_probs_match_transformers_in_long_and_short_contexts(tiny_model, sha
             # Rounding sends a few tokens to another expert than transformers does.
             assert shape is MIXTURE or errors.max() < 0.1
         engine.release_cache()
+
+
+@pytest.mark.parametrize("shape", [DENSE, MIXTURE], ids=["dense", "experts"])
+@torch.no_grad()
+def test_drafted_tokens_get_transformers_log_probs(tiny_model, shape):
+    """The bias makes replies repeat each other. Steps with drafts and steps that are planned ahead take turns."""
+    folder = tiny_model(**shape | SHAPE)
+    engine, oracle = load_engine(folder, "bf16", num_blocks=2048, speculation=6), load_oracle(folder)
+    prompt = random.Random(0).choices(range(VOCABULARY), k=LONG_CONTEXT // 4)
+    for bias in ([(1, 30.0), (2, 30.0)], []):
+        engine.submit(Submit(0, prompt, SamplingParams(max_tokens=30, seed=0, logit_bias=bias, top_k=3), n=3))
+        for sample in drain(engine)[0]:
+            errors = (torch.tensor(sample.raw_log_probs) - log_probs(oracle, prompt, sample.token_ids).cpu()).abs()
+            assert len(errors) == 30 and errors.median() < 0.03
+    assert engine.stats().accepted_tokens

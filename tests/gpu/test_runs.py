@@ -60,6 +60,8 @@ def on_two_gpus(name, **settings):
         pytest.param({"inference": {"cuda_graphs": False}, "rollout": {"top_k": 4}}, id="no_graphs"),
         pytest.param({"precision": "fp32"}, id="fp32"),
         pytest.param({"shape": MIXTURE}, id="experts"),
+        pytest.param({"inference": {"speculation": 6}, "rollout": {"top_k": 4, "temperature": 0.8}}, id="drafts"),
+        on_two_gpus("context_parallel", parallel={"context": 2}),
         on_two_gpus("tensor_parallel", parallel={"tensor": 2, "sequence": True}, inference={"tensor": 2}),
         on_two_gpus("pipeline_parallel", parallel={"pipeline": 2}),
         on_two_gpus("expert_parallel", shape=MIXTURE, parallel={"expert": 2}),

@@ -1,7 +1,7 @@
 """Records a release: runs that it trained, what it made of them, and its public names.
 
     git worktree add ../release fa0658a
-    cp tests/support/{public_surface,released_runs}.py ../release/tests/support/
+    git -C ../release checkout 7ac5420 tests/support/{public_surface,released_runs}.py  # later releases have their own
     PYTHONPATH=../release python tests/release/record.py tests/release/fa0658a
 
 Each run has four steps, and is stored as if it had been killed while it wrote the last checkpoint.
@@ -43,6 +43,7 @@ RUNS = {
     "one_rank": {},
     "data_parallel": {"parallel": {"data": 2}, "rollout": ROLLOUT | {"lag": 1}},
     "bf16": {"precision": "bf16"},
+    "experts": {"model": "mixture", "parallel": {"data": 2, "expert": 2}},
 }
 
 
@@ -79,6 +80,7 @@ def forget_origin(checkpoint):
 def record_runs(folder):
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     write_babbler(folder / "model", **shape)
+    write_babbler(folder / "mixture", architecture="qwen3_moe", moe_intermediate_size=8, **shape)
     # Prompts repeat, so that a change in how tasks are held out would show.
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": f"Task {n % 5}"}) + "\n" for n in range(10)))
     (folder / "reward.py").write_text(REWARD)

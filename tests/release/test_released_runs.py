@@ -12,7 +12,7 @@ from tests.support.released_runs import unpack_released_runs, weight_checksums
 from tests.support.tiny_models import load_reference
 from tests.support.training import exported_weights, read_rollouts, train_here
 
-RUNS = ["one_rank", "data_parallel", "bf16"]
+RUNS = ["one_rank", "data_parallel", "bf16", "experts"]
 # A step moves a weight by about 1e-2, and processors differ in how they round.
 TOLERANCE = {"atol": 1e-4, "rtol": 0}
 
@@ -58,9 +58,11 @@ def test_a_released_run_resumes_to_the_result_that_the_release_reached(stored, o
             assert (ours["task_id"], ours["messages"]) == (theirs["task_id"], theirs["messages"])
 
 
-def test_a_released_data_parallel_checkpoint_resumes_on_one_rank(stored, original):
-    run = train_here(stored / "data_parallel/config.yaml", "parallel.data=1", f"replay={original / 'data_parallel'}")
-    assert_ends_as_the_release_did(run, original / "data_parallel")
+@pytest.mark.parametrize("name", ["data_parallel", "experts"])
+def test_a_released_checkpoint_of_two_ranks_resumes_on_one(stored, original, name, capsys):
+    run = train_here(stored / name / "config.yaml", "parallel.data=1", "parallel.expert=1", f"replay={original / name}")
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert_ends_as_the_release_did(run, original / name)
 
 
 def test_a_released_bf16_checkpoint_resumes(stored, original):

@@ -21,6 +21,8 @@ LAYOUTS = {
     "EP2": ("qwen3_moe", {"expert": 2}, 2),
     "TP2 of fused weights": ("phi3", {"tensor": 2}, 2),
     "PP2 of unlike layers": ("smollm3", {"pipeline": 2}, None),
+    "CP2": ("qwen3", {"context": 2}, None),
+    "CP2xTP2xDP2": ("qwen3", {"context": 2, "tensor": 2, "data": 2}, None),
     "EP2xTP2": ("qwen3_moe", {"expert": 2, "tensor": 2}, None),
     "EP2xPP2": ("qwen3_moe", {"expert": 2, "pipeline": 2}, None),
 }
@@ -87,6 +89,7 @@ def test_a_layout_matches_one_rank_and_resumes_on_one(tiny_model, tmp_path, layo
         pytest.param("qwen3_moe", "fp32", "{expert: 2}", "{tensor: 2, data: 2}", marks=pytest.mark.all_layouts),
         pytest.param("qwen3_moe", "bf16", "{}", "{expert: 2}", marks=pytest.mark.all_layouts),
         ("llama", "bf16", "{}", "{data: 2}"),
+        ("qwen3_moe", "fp32", "{context: 2}", "{}"),
     ],
 )
 def test_a_checkpoint_resumes_under_another_layout(tiny_model, tmp_path, architecture, precision, first, second):
@@ -131,6 +134,7 @@ def test_a_killed_local_rank_ends_the_run(babbler, tmp_path):
     [
         ("parallel.tensor=4", "these do: 1 x 1 x 4, 1 x 2 x 2, 2 x 1 x 2, 2 x 2 x 1"),
         ("parallel.expert=2", "parallel.expert: 2 does not fit this model; these do: 1"),
+        ("parallel.context=8", "parallel.context: 8 does not fit this model; these do: 1, 2, 3, 4$"),
         ("inference.tensor=3", "inference.tensor: 3 does not fit this model; these do: 1, 2"),
     ],
 )

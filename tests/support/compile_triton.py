@@ -1,9 +1,15 @@
 """Compiles each Triton program as a step of Qwen3-8B launches it, which needs no GPU, and prints what it compiled."""
 
+import json
+import re
+import subprocess
+import tempfile
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from rl_base.devices import hardware
 from rl_base.kernels import (
     AttentionInputs,
     LayerCache,
@@ -11,8 +17,10 @@ from rl_base.kernels import (
     StepBatch,
     triton_kernels,
 )
+from rl_base.kernels.paged_attention import cuda as paged_attention
+from rl_base.kernels.paged_attention.layout import tile_tokens
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the first is what sm_86 and sm_89 have, with the same tiles
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}
 TYPES |= {torch.int64: "*i64", int: "i32", float: "fp32"}
 
@@ -26,10 +34,21 @@ def compile_in_place_of_launch(program, *arguments, grid, warmup, **options):
     }
     aligned = [p.num for p in program.params if torch.is_tensor(named[p.name]) and not p.do_not_specialize]
     source = triton.compiler.ASTSource(program, types, constants, {(n,): [["tt.divisibility", 16]] for n in aligned})
-    for capability, shared_memory in SHARED_MEMORY.items():
-        kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= shared_memory
-        print(f"{program.__name__} sm_{capability}")
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY[capability], program.__name__
+    registers, spilled = resources(kernel.asm["cubin"])
+    buffers = re.findall(r"local_alloc.* -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
+    facts = {"name": program.__name__, "target": capability, "registers": registers, "spilled_bytes": spilled}
+    print(json.dumps(facts | {"buffers": [*map(int, buffers)], "grid": grid}), flush=True)
+
+
+def resources(cubin):
+    """A thread's registers, and the bytes of its stack, where those go that do not fit."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
 def launch_the_engines():
@@ -37,12 +56,16 @@ def launch_the_engines():
     cache, indices = LayerCache(empty(1, 8, 128, 16), empty(1, 8, 16, 128)), torch.empty(1, dtype=torch.int32)
     kernels.add_rms_norm(empty(1, 4096), empty(1, 4096), empty(4096), 1e-6)
     kernels.swiglu_forward(empty(1, 2 * 12288))
-    decode, prefill = (StepBatch(indices, indices, indices, indices[None], indices, longest) for longest in (1, 100))
+    decode, prefill = (
+        StepBatch(indices, indices, indices, indices[None], indices.repeat(tiles + 1), tile_tokens(4, prefills))
+        for tiles, prefills in ((1, False), (512 + 8192 // 16, True))
+    )
     query = kernels.rope_and_cache(empty(1, 48 * 128), empty(2, 128), 1e-6, torch.empty(1, 128), cache, decode)
     kernels.rope_and_cache(empty(1, 48 * 128), None, 1e-6, torch.empty(1, 96), cache, decode)
     kernels.paged_attention(query, cache, decode)
     kernels.paged_attention(query, cache, prefill)
     kernels.draw(empty(1, 151936), torch.empty(1), torch.empty(1, dtype=torch.float64))
+    kernels.log_probs_of(empty(1, 151936), indices.long())
 
 
 def launch_the_trainers():
@@ -56,6 +79,8 @@ def launch_the_trainers():
         tree = (torch.empty(nodes, rotary_dim), torch.full((nodes,), nodes))
         kernels.tree_attention(AttentionInputs(qkv, prefix_kv[: nodes - 1], norm, *tree, 1e-6)).sum().backward()
     kernels.sum_rows(torch.empty(8, 2048, dtype=torch.bfloat16), indices.repeat(1, 8))
+    rows = [torch.empty(1, width, dtype=torch.bfloat16) for width in (1536, 2048)]
+    kernels.add_grouped_products(torch.empty(1, 1536, 2048), *rows, indices.int())
     logits = torch.empty(1, 151936, dtype=torch.bfloat16)
     kernels.softmax_statistics(logits, floats)
     kernels.softmax_gradient(logits, floats, SoftmaxGradient(floats, floats, floats, indices, indices, floats))
@@ -63,5 +88,8 @@ def launch_the_trainers():
 
 if __name__ == "__main__":
     triton.JITFunction.run = compile_in_place_of_launch
-    launch_the_engines()
-    launch_the_trainers()
+    paged_attention._BUSY_PROGRAMS["cpu"] = paged_attention._BUSY_PROGRAMS["cuda"]
+    hardware.is_hopper = lambda _: capability == 90
+    for capability in SHARED_MEMORY:  # noqa: B007 (the functions above read it)
+        launch_the_engines()
+        launch_the_trainers()

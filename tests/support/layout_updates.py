@@ -1,15 +1,18 @@
-"""Runs as each of two ranks: one update under each of several layouts, whose gradients it saves."""
+"""Runs as each of several ranks: one update under each of some layouts, whose gradients it saves."""
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.trainer.backend import model as model_module
 from megatron_rl.trainer.backend.world import data_parallel_rank, megatron_world
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.shares import Share
-from tests.support.updates import weights_in
+from rollout.trajectory import Turn
+from tests.support.updates import packed, weights_in
 
 BUDGET = 24
 # With this eps and rate, Adam's first step is g / (|g| + 1), from which the gradient can be read back.
@@ -26,7 +29,24 @@ def gradients_under(model, groups, advantages, rank, rendezvous, parallel, grpo,
         learner.begin_update(1, Share.decode(share.encode()))
         metrics = learner.finish_update()
         steps = {name: before[name] - after for name, after in weights_in(learner).items()}
+        metrics["activations"] = saved_bytes(learner.policy.model) if config.parallel.pipeline == 1 else None
     return {name: step / (1 - step.abs()) for name, step in steps.items()}, metrics
+
+
+def saved_bytes(gpt):
+    """What this rank keeps of 1024 tokens for the backward pass."""
+    storages, hooks = set(), model_module.recomputing_cheap_results()
+    group = model_module.parallel_state.get_context_parallel_group()
+
+    def note(tensor):
+        if torch.is_tensor(saved := hooks.pack_hook(tensor)):
+            storages.add(saved.untyped_storage())
+        return saved
+
+    noting = torch.autograd.graph.saved_tensors_hooks(note, hooks.unpack_hook)
+    with patch.object(model_module, "recomputing_cheap_results", lambda: noting), noting:
+        gpt(packed(Turn([1], [2] * 1024, [], "stop"), rank=group.rank(), ranks=group.size()))
+    return sum(storage.nbytes() for storage in storages - {weight.untyped_storage() for weight in gpt.parameters()})
 
 
 if __name__ == "__main__":

@@ -22,12 +22,12 @@ def group_of(*trajectories, index=0):
     return Group(index, "env", str(index), list(trajectories))
 
 
-def packed(*turns, device="cpu"):
+def packed(*turns, device="cpu", **context):
     """These turns as one micro-batch, with their sampled tokens' rows in this order."""
     rows = np.cumsum([0, *(turn.sampled_length for turn in turns)])
     tree = PrefixTree([TrainedTurn(turn, row) for turn, row in zip(turns, rows, strict=False)])
     [batch] = pack(tree, cut_tree(tree, budget=len(tree.token_ids)))
-    return batch.to(device)
+    return batch.to(device, **context)
 
 
 def sibling_groups(reference, temperature=1.0):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from megatron_rl.trainer.backend import cheap_results, feed_forward, layers, model, norms
+from megatron_rl.trainer.backend import cheap_results, experts, feed_forward, layers, model, norms
 from rl_base.kernels import Kernels, choose_kernels, triton_kernels
 from rollout.trajectory import Turn
 from tests.support.device import DEVICE
@@ -16,7 +16,7 @@ DTYPES = (torch.bfloat16, torch.float32)
 @pytest.fixture(params=["triton", "tuned", "reference"] if DEVICE == "cpu" else ["tuned"])
 def kernels(request, monkeypatch):
     choose = {"triton": lambda *_: triton_kernels(), "tuned": choose_kernels, "reference": lambda *_: Kernels()}
-    for module in (feed_forward, layers, norms):
+    for module in (experts, feed_forward, layers, norms):
         monkeypatch.setattr(module, "choose_kernels", choose[request.param])
     # Sizes do not depend on values, and the interpreter is slow and has no bf16.
     monkeypatch.setattr(InterpretedFunction, "run", lambda _, output, *__, **___: output.zero_())
@@ -63,6 +63,6 @@ def test_a_dense_layer_saves_qkv_once(make_learner, tiny_model, monkeypatch, ker
 def test_an_expert_saves_its_input_and_first_product(make_learner, tiny_model, monkeypatch, kernels, dtype):
     gpt = make_learner(tiny_model("qwen3_moe"), dtype).policy.model
     shape = gpt.shape
-    experts = shape.active_experts * (shape.hidden_size + 2 * shape.ffn_size) * dtype.itemsize
+    products = shape.active_experts * (shape.hidden_size + 2 * shape.ffn_size) * dtype.itemsize
     routing = 9 * shape.experts + 20 * shape.active_experts + 8
-    assert saved_for_each_token(gpt, monkeypatch) == around_attention(shape, dtype) + experts + routing
+    assert saved_for_each_token(gpt, monkeypatch) == around_attention(shape, dtype) + products + routing

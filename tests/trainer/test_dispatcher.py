@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.trainer.backend import dispatcher, feed_forward, layers, norms
+from megatron_rl.trainer.backend import dispatcher, experts, layers, norms
 from rl_base.kernels import triton_kernels
 from tests.support.device import DEVICE
 from tests.support.tiny_models import load_reference
@@ -52,7 +52,7 @@ def test_a_mixture_uses_no_operation_that_a_gpu_does_with_atomic_additions(make_
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
 def test_a_mixtures_update_through_the_gpus_kernels(make_learner, folder, monkeypatch):
-    for module in (dispatcher, feed_forward, layers, norms):
+    for module in (dispatcher, experts, layers, norms):
         monkeypatch.setattr(module, "choose_kernels", lambda *_: triton_kernels())
     reference, learner = load_reference(folder), make_learner(folder)
     groups = [group_of(episode(reference, [1, 2, 3], [4, 5]), episode(reference, [1, 2, 3], [6, 7, 8]))]

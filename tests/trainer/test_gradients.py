@@ -10,8 +10,9 @@ import torch
 from megatron_rl.memory import sizes
 from megatron_rl.store import export
 from megatron_rl.store.initial_model import describe_model
+from megatron_rl.trainer import packing
 from megatron_rl.trainer.backend import feed_forward, layers, norms, output_layer
-from rl_base.kernels import triton_kernels
+from rl_base.kernels import Kernels, triton_kernels
 from rl_base.runtime.errors import RunFailed
 from rollout.trajectory import Trajectory, Turn
 from tests.support.device import DEVICE
@@ -166,12 +167,29 @@ def test_a_step_survives_export_tied_or_not(make_learner, tiny_model, tmp_path, 
 @pytest.mark.parametrize("trainer", [{"micro_batch_tokens": 60}, {"recompute": True}])
 def test_memory_settings_leave_the_gradient_alone(make_learner, tiny_model, monkeypatch, trainer):
     monkeypatch.setattr(sizes, "_CHUNK_LOGITS", 260 * 7)
-    monkeypatch.setattr(sizes, "_FEWEST_LOGIT_ROWS", 1)
-    monkeypatch.setattr(output_layer, "KEPT_LOGIT_BYTES", 4 * 260 * 20)
+    monkeypatch.setitem(sizes._FEWEST_LOGIT_ROWS, DEVICE, 1)
+    monkeypatch.setitem(sizes._KEPT_LOGIT_BYTES, DEVICE, 4 * 260 * 20)
     reference, learner = load_reference(tiny_model("qwen3")), make_learner(tiny_model("qwen3"), trainer=trainer)
     groups, advantages = sibling_groups(reference, 0.7)
     learner.update(1, groups, advantages)
     assert_same_gradients(learner, gradients_of(reference, plain_loss(reference, groups, advantages)))
+
+
+def test_the_output_layer_reads_no_value_on_the_host(make_learner, tiny_model, monkeypatch):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
+    monkeypatch.setattr(sizes, "logit_chunk_rows", lambda *_: 4)
+    monkeypatch.setattr(output_layer, "logit_chunk_rows", lambda *_: 4)
+    monkeypatch.setitem(sizes._KEPT_LOGIT_BYTES, "meta", 4 * 260 * 5)
+    monkeypatch.setattr(output_layer, "choose_kernels", lambda *_: Kernels())
+    monkeypatch.setattr(output_layer, "returnable_empty", torch.empty)
+    monkeypatch.setattr(packing, "upload", lambda array, device: torch.from_numpy(array).to(device))
+    batch = packed(Turn([1, 2], [3] * 11, [], "stop", 0.7, [], [[3, 4]] * 11), device="meta")
+    hidden, weight = (torch.empty(rows, 64, device="meta", requires_grad=True) for rows in (12, 260))
+    weight.main_grad = torch.empty_like(weight)
+    shard = make_learner(tiny_model()).policy.model.vocabulary
+    log_probs, entropy = output_layer.sampled_log_probs(hidden, weight, batch, shard)
+    (log_probs + entropy).sum().backward()
+    assert (log_probs.shape, hidden.grad.shape) == ((11,), (12, 64))
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -1,6 +1,7 @@
 """The trainer's C++ and Triton kernels against their torch references, and those against a dense mask."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -168,6 +169,42 @@ def test_trainer_kernel_tree_attention_equals_a_dense_mask(
         return kernels.tree_attention(AttentionInputs(*fields))
 
     assert_same_function(fused, dense_attention, [tensor.to(dtype) for tensor in inputs], *constants)
+
+
+@on_both_devices
+@pytest.mark.parametrize("prefix", [0, 150])
+def test_tree_attention_with_tiles_that_need_no_mask(build, prefix):
+    """Long runs, so that some tiles are seen whole, some in part, and some, of another branch, not at all."""
+    kernels, dtype, _ = build
+    ends = packed(
+        *(Turn([1] * 260, [first] * length, [], "stop") for first, length in ((2, 270), (3, 70)))
+    ).subtree_ends
+    inputs = [torch.randn(len(ends) - prefix, 1, 4, 16).to(dtype), torch.randn(prefix, 1, 2, 16).to(dtype)]
+    angles = 6 * torch.rand(len(ends), 8)
+
+    def fused(*fields):
+        return kernels.tree_attention(AttentionInputs(*fields))
+
+    assert_same_function(fused, dense_attention, inputs, None, torch.cat([angles.cos(), angles.sin()], 1), ends, 0.0)
+
+
+@with_the_reference
+@pytest.mark.parametrize("counts", [[3, 0, 70, 1], [0, 0], [40]])
+def test_grouped_products_are_each_experts_own(build, counts):
+    kernels, dtype, _ = build
+    kernels, device = (triton_kernels(), DEVICE) if isinstance(kernels, OnDevice) else (kernels, "cpu")
+    rows, grads = (torch.randn(sum(counts), width).to(device, dtype) for width in (72, 136))
+    stack, totals = torch.randn(len(counts), 136, 72).to(device, dtype), torch.randn(len(counts), 136, 72).to(device)
+    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    each = list(zip(rows.float().split(counts), grads.float().split(counts), stack.float(), strict=True))
+    close = partial(
+        torch.testing.assert_close, check_dtype=False, atol=1e-4, rtol=1e-2 if dtype.itemsize == 2 else 1e-4
+    )
+    close(kernels.grouped_matmul(rows, stack.mT, ends), torch.cat([x @ weight.T for x, _, weight in each]))
+    close(kernels.grouped_matmul(grads, stack, ends), torch.cat([grad @ weight for _, grad, weight in each]))
+    expected = totals + torch.stack([grad.T @ x for x, grad, _ in each])
+    kernels.add_grouped_products(totals, grads, rows, ends)
+    close(totals, expected, atol=0.1 if type(kernels) is Kernels and dtype.itemsize == 2 else 1e-4)
 
 
 @with_the_reference

@@ -147,8 +147,9 @@ def test_a_custom_loss_sees_each_episode_whole_and_once(make_learner, tiny_model
     assert_same_gradients(learner, gradients_of(reference, loss))
 
 
-def test_every_layout_trains_long_episodes_exactly(tiny_model, tmp_path):
-    layouts = {
+# By the number of ranks: the model, the layout, the ratio, and whether layers are recomputed.
+LAYOUTS = {
+    2: {
         "pipeline": ("qwen3", {"pipeline": 2}, "token", False),
         "pipeline_recomputed": ("qwen3", {"pipeline": 2}, "sequence", True),
         "tensor": ("qwen3", {"tensor": 2}, "token", False),
@@ -156,21 +157,46 @@ def test_every_layout_trains_long_episodes_exactly(tiny_model, tmp_path):
         "data": ("qwen3", {"data": 2}, "token", False),
         "expert": ("qwen3_moe", {"expert": 2}, "token", True),
         "expert_whole": ("qwen3_moe", {"expert": 2}, "sequence", False),
-    }
-    steps, cases = {}, {}
-    for architecture in ("qwen3", "qwen3_moe"):
-        reference = load_reference(tiny_model(architecture))
+        "tensor_experts": ("qwen3_moe", {"tensor": 2}, "token", False),
+        "context": ("qwen3", {"context": 2}, "token", False),
+        "context_recomputed": ("qwen3", {"context": 2}, "sequence", True),
+        "context_odd_heads": ("odd_heads", {"context": 2}, "token", False),
+        "context_experts": ("qwen3_moe", {"context": 2}, "token", False),
+    },
+    4: {
+        "context_tensor": ("qwen3", {"context": 2, "tensor": 2}, "token", False),
+        "context_sequence": ("qwen3", {"context": 2, "tensor": 2, "sequence": True}, "sequence", True),
+        "context_data": ("qwen3", {"context": 2, "data": 2}, "token", False),
+        "context_pipeline": ("qwen3", {"context": 2, "pipeline": 2}, "sequence", False),
+        "context_expert": ("qwen3_moe", {"context": 2, "expert": 2}, "token", False),
+        "context_4": ("odd_heads", {"context": 4}, "token", False),
+    },
+    8: {
+        "dense": ("qwen3", {"context": 2, "tensor": 2, "data": 2}, "token", False),
+        "experts": ("qwen3_moe", {"context": 2, "tensor": 2, "expert": 2}, "sequence", True),
+    },
+}
+
+
+@pytest.mark.parametrize("world", [2, 4, pytest.param(8, marks=pytest.mark.all_layouts)])
+def test_every_layout_trains_long_episodes_exactly(tiny_model, tmp_path, world):
+    layouts, steps, cases = LAYOUTS[world], {}, {}
+    folders = {name: tiny_model(name) for name in ("qwen3", "qwen3_moe")}
+    folders["odd_heads"] = tiny_model("qwen3", num_attention_heads=9, num_key_value_heads=3)  # as SmolLM2's
+    for model, folder in folders.items():
+        reference = load_reference(folder)
         groups, advantages = mixed_groups(reference)
-        steps[architecture] = (groups, advantages, gradients_of(reference, plain_loss(reference, groups, advantages)))
-    for name, (architecture, parallel, ratio, recompute) in layouts.items():
-        groups, advantages, _ = steps[architecture]
+        steps[model] = (groups, advantages, gradients_of(reference, plain_loss(reference, groups, advantages)))
+    for name, (model, parallel, ratio, recompute) in layouts.items():
+        groups, advantages, _ = steps[model]
         settings = {"parallel": parallel, "grpo": {"ratio": ratio, "kl_beta": 0.1}, "recompute": recompute}
-        cases[name] = {"model": tiny_model(architecture), "groups": groups, "advantages": advantages, **settings}
+        cases[name] = {"model": folders[model], "groups": groups, "advantages": advantages, **settings}
     torch.save(cases, tmp_path / "cases.pt")
 
-    ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.layout_updates", tmp_path, it]) for it in "01"]
+    command = [sys.executable, "-m", "tests.support.layout_updates", tmp_path]
+    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(world)]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        assert [rank.wait(600) for rank in ranks] == [0] * world
     finally:
         for rank in ranks:
             rank.kill()
@@ -181,3 +207,5 @@ def test_every_layout_trains_long_episodes_exactly(tiny_model, tmp_path):
         torch.testing.assert_close(gradients, expected, atol=2e-6, rtol=1e-3, msg=lambda text, at=name: f"{at}: {text}")
         assert metrics["tokens/trained"] == sum(it.sampled_length for group in groups for it in group.trajectories)
         assert metrics["max_inf_train_logprob_abs_diff"] < 1e-4
+    if world == 2:  # a data rank holds what one rank alone would
+        assert results["context"][1]["activations"] <= 0.6 * results["data"][1]["activations"]

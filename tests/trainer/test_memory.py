@@ -138,7 +138,7 @@ def test_engines_on_gpus_of_their_own_keep_them():
 
 def test_the_micro_batch_follows_from_memory_unless_it_is_set():
     budgets = [plan("qwen3_8b", gib=gib).micro_batch_tokens for gib in (70, 78, 140)]
-    assert 2 * 4224 < budgets[0] < budgets[1] < budgets[2]
+    assert 4224 < budgets[0] < budgets[1] < budgets[2]
     assert plan("qwen3_8b", "trainer.micro_batch_tokens=5000").micro_batch_tokens == 5000
 
 

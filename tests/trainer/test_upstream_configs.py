@@ -94,6 +94,8 @@ def test_overrides_reach_what_is_derived_from_the_flags(check, files, monkeypatc
 def test_the_ranks_that_are_left_become_data_parallel(check, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     assert resolved(check(CASE, "--tensor-model-parallel-size", "2", "parallel.pipeline=2"))["parallel"]["data"] == 2
+    layout = resolved(check(CASE, "--context-parallel-size", "2"))["parallel"]
+    assert (layout["context"], layout["data"]) == (2, 4)
 
 
 @pytest.mark.parametrize(

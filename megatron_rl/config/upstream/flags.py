@@ -163,7 +163,7 @@ FLAGS: dict[str, Flag] = {
     "pipeline-model-parallel-size": Flag(int, "parallel.pipeline", default=1),
     "expert-model-parallel-size": Flag(int, "parallel.expert"),
     "sequence-parallel": Flag(bool, "parallel.sequence"),
-    "context-parallel-size": Flag(int, only=(1,)),
+    "context-parallel-size": Flag(int, "parallel.context"),
     "recompute-granularity": Flag(str, feeds="trainer.recompute", only=("full", "selective")),
     "recompute-activations": Flag(bool, "trainer.recompute"),
     "rl-inference-tensor-model-parallel-size": Flag(int, "inference.tensor"),

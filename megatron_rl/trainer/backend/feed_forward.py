@@ -9,6 +9,7 @@ from megatron.core.transformer.mlp import MLP
 
 from megatron_rl.trainer.backend.cheap_results import cheap
 from megatron_rl.trainer.backend.dispatcher import OrderedDispatcher
+from megatron_rl.trainer.backend.experts import GroupedExperts
 from rl_base.kernels import choose_kernels
 from rl_base.models.specs import Mixture, SwiGLU
 
@@ -18,8 +19,9 @@ def install_feed_forward(layer: Any, spec: SwiGLU | Mixture) -> None:
     if isinstance(spec, Mixture):
         layer.mlp.router = Router(layer, spec)
         layer.mlp.token_dispatcher.__class__ = OrderedDispatcher
-    for mlp in layer.mlp.experts.local_experts if isinstance(spec, Mixture) else [layer.mlp]:
-        mlp.__class__ = GatedMLP
+        layer.mlp.experts = GroupedExperts(layer.mlp.experts)
+    else:
+        layer.mlp.__class__ = GatedMLP
 
 
 class Router(torch.nn.Module):
@@ -48,19 +50,6 @@ class Router(torch.nn.Module):
 
 
 class GatedMLP(MLP):
-    """An expert is also given each token's routing weight."""
-
-    def forward(
-        self, hidden_states: torch.Tensor, per_token_scale: torch.Tensor | None = None, **_: Any
-    ) -> tuple[torch.Tensor, None]:
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         gate_up = self.linear_fc1(hidden_states)[0]
-        swiglu = partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)
-        gated = cheap(swiglu)
-        if per_token_scale is not None:
-            gated = _scaled(gated, per_token_scale)
-            vars(gated)["compute"] = lambda: _scaled(swiglu(), per_token_scale)
-        return self.linear_fc2(gated)
-
-
-def _scaled(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (rows * scales[:, None]).to(rows.dtype)
+        return self.linear_fc2(cheap(partial(choose_kernels(gate_up.device, gate_up.dtype).swiglu, gate_up)))

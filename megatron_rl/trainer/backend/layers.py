@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.transformer.attention import SelfAttention
 
+from megatron_rl.trainer.backend.context_parallel import gather_heads, scatter_heads
 from megatron_rl.trainer.packing import PackedBatch
 from rl_base.kernels import AttentionInputs, choose_kernels
 
@@ -41,12 +43,14 @@ class TreeAttention(SelfAttention):
     def forward(
         self, hidden_states: torch.Tensor, attention_mask: torch.Tensor, attention_bias: NodeContext, **_: Any
     ) -> tuple[torch.Tensor, None]:
-        qkv = self.linear_qkv(hidden_states)[0]
+        qkv, group = self.linear_qkv(hidden_states)[0], parallel_state.get_context_parallel_group()
         qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        own_shape, qkv = qkv.shape, scatter_heads(qkv, group)
         cached = qkv.new_empty(0, qkv.shape[1], 2, qkv.shape[3])
         if prefix := attention_bias.batch.prefix:
             qkv, cached = prefix.exchange(self, qkv, attention_bias.forward_only)
         qk_norm = torch.stack([self.q_layernorm.weight, self.k_layernorm.weight]) if self.config.qk_layernorm else None
         rotations, eps = attention_bias.rotations[self.layer_number - 1], self.config.layernorm_epsilon
         inputs = AttentionInputs(qkv, cached, qk_norm, rotations, attention_mask, eps)
-        return self.linear_proj(choose_kernels(qkv.device, qkv.dtype).tree_attention(inputs).view(len(qkv), 1, -1))
+        output = choose_kernels(qkv.device, qkv.dtype).tree_attention(inputs)
+        return self.linear_proj(gather_heads(output, own_shape, group))

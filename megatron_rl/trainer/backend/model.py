@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.trainer.backend.cheap_results import recomputing_cheap_results
+from megatron_rl.trainer.backend.context_parallel import GatherScores
 from megatron_rl.trainer.backend.feed_forward import install_feed_forward
 from megatron_rl.trainer.backend.layers import EmbeddingRows, NodeContext, TreeAttention
 from megatron_rl.trainer.backend.norms import RMSNorm
@@ -63,7 +64,10 @@ class TreeGPT(GPTModel):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if self.shape.tied_output else self.output_layer.weight
-        return sampled_log_probs(hidden.squeeze(1), weight, batch, self.vocabulary)
+        scores = sampled_log_probs(hidden.squeeze(1), weight, batch, self.vocabulary)
+        if (group := parallel_state.get_context_parallel_group()).size() > 1:
+            scores = GatherScores.apply(torch.stack(scores), batch.first_target, len(batch.rows), group).unbind()
+        return scores
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         own = EmbeddingRows.apply(self.embedding.word_embeddings.weight, token_ids - self.vocabulary.first_id)[:, None]
@@ -137,6 +141,7 @@ def _transformer_config(
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
         tensor_model_parallel_size=parallel.tensor,
         pipeline_model_parallel_size=parallel.pipeline,
+        context_parallel_size=parallel.context,
         sequence_parallel=(parallel.sequence or shape.experts > 0) and parallel.tensor > 1,
         **optional,
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_rl.memory.sizes import KEPT_LOGIT_BYTES, logit_buffer_rows, logit_chunk_rows
+from megatron_rl.memory.sizes import kept_logit_rows, logit_buffer_rows, logit_chunk_rows
 from megatron_rl.trainer.packing import PackedBatch
 from rl_base.devices.memory import returnable_empty
 from rl_base.kernels import SoftmaxGradient, choose_kernels
@@ -22,14 +22,10 @@ class VocabularyShard:
     latest: PackedBatch | None = None  # whose logits are in the buffer
     _buffer: torch.Tensor | None = None
 
-    @property
-    def chunk_rows(self) -> int:
-        return logit_chunk_rows(self.size)
-
     def place(self, rows: slice, hidden: torch.Tensor) -> tuple[torch.Tensor, bool]:
         """Where a chunk's logits go, and whether they stay there. Blocks of their own would fragment the heap."""
-        kept_rows = KEPT_LOGIT_BYTES // (self.size * hidden.itemsize)
-        needed = logit_buffer_rows(max(len(hidden), self.most_rows), kept_rows, self.size)
+        sizes = (self.size, hidden.itemsize, hidden.device.type)
+        kept_rows, needed = kept_logit_rows(*sizes), logit_buffer_rows(max(len(hidden), self.most_rows), *sizes)
         if self._buffer is None or len(self._buffer) < needed:
             self._buffer = returnable_empty(needed, self.size, dtype=hidden.dtype, device=hidden.device)
         stay = rows.stop <= kept_rows
@@ -60,10 +56,11 @@ class _SampledLogProbs(torch.autograd.Function):
         chosen = hidden.new_zeros(len(batch.targets), dtype=torch.float32)
         statistics = chosen.new_empty(3, len(hidden))
         shard.latest = batch
-        for rows, targets, target_rows, columns in _chunks(batch, shard):
+        columns, here = _own_columns(batch, shard)
+        for rows, targets, target_rows in _chunks(batch, shard):
             logits, _ = shard.place(rows, hidden)
             _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
-            chosen[targets] = logits[target_rows, columns].float()
+            chosen[targets] = logits[target_rows, columns[targets]].float()
             statistics[:, rows] = kernels.softmax_statistics(logits, batch.temperatures[rows])
 
         # Each shard's sums are about its own peak, and move to the common one before they are added.
@@ -75,7 +72,7 @@ class _SampledLogProbs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, normalizers, entropy)
         ctx.batch, ctx.shard = batch, shard
         row_of = batch.distributions
-        scores = shard.reduce(chosen) / batch.temperatures[row_of]
+        scores = shard.reduce(chosen.masked_fill_(~here, 0)) / batch.temperatures[row_of]
         return scores - peaks[row_of] - totals.log()[row_of], entropy[row_of]
 
     @staticmethod
@@ -88,15 +85,16 @@ class _SampledLogProbs(torch.autograd.Function):
 
         grad_row_entropy = sum_by_row(grad_entropy)
         prob_coefficients = sum_by_row(grad_log_probs) + grad_row_entropy * entropy
-        grad_targets = grad_log_probs / batch.temperatures[batch.distributions]
+        columns, here = _own_columns(batch, shard)
+        grad_targets = (grad_log_probs / batch.temperatures[batch.distributions]).masked_fill_(~here, 0)
         grad_hidden = torch.empty_like(hidden)
         undisturbed, shard.latest = shard.latest is batch, None
-        for rows, targets, target_rows, columns in _chunks(batch, shard):
+        for rows, targets, target_rows in _chunks(batch, shard):
             logits, stayed = shard.place(rows, hidden)
             if not (stayed and undisturbed):
                 _compute_logits(logits, hidden[rows], weight, batch.kept_ids[rows], shard)
             per_row = (normalizers[rows], prob_coefficients[rows], grad_row_entropy[rows])
-            grad = SoftmaxGradient(*per_row, target_rows, columns, grad_targets[targets])
+            grad = SoftmaxGradient(*per_row, target_rows, columns[targets], grad_targets[targets])
             grad_logits = kernels.softmax_gradient(logits, batch.temperatures[rows], grad)
             kernels.matmul(grad_logits, weight[: shard.size], out=grad_hidden[rows])
             # Straight into Megatron's fp32 gradient buffer, as its own linear layers do.
@@ -104,17 +102,20 @@ class _SampledLogProbs(torch.autograd.Function):
         return grad_hidden, None, None, None
 
 
-def _chunks(
-    batch: PackedBatch, shard: VocabularyShard
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """For each chunk: its rows, the indices of the targets in those rows and this shard, and their rows and columns."""
+def _own_columns(batch: PackedBatch, shard: VocabularyShard) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's column, and whether it is in this shard. Picking those out would wait for a GPU."""
     columns = batch.targets - shard.first_id
-    here = (columns >= 0) & (columns < shard.size)
+    clamped = columns.clamp(0, shard.size - 1)
+    return clamped, clamped == columns
+
+
+def _chunks(batch: PackedBatch, shard: VocabularyShard) -> Iterator[tuple[slice, slice, torch.Tensor]]:
+    """For each chunk: its rows, its targets, and those targets' rows within it."""
     count = len(batch.nodes)
-    chunks = -(-count // shard.chunk_rows)
+    chunks = -(-count // logit_chunk_rows(shard.size, batch.nodes.device.type))
     for start, end in ((count * index // chunks, count * (index + 1) // chunks) for index in range(chunks)):
-        targets = (here & (batch.distributions >= start) & (batch.distributions < end)).nonzero()[:, 0]
-        yield slice(start, end), targets, batch.distributions[targets] - start, columns[targets]
+        targets = slice(*batch.target_starts[[start, end]].tolist())
+        yield slice(start, end), targets, batch.distributions[targets] - start
 
 
 def _compute_logits(

@@ -25,7 +25,7 @@ LossFunction = Callable[[PackedBatch, torch.Tensor, torch.Tensor], torch.Tensor]
 
 class Policy:
     def __init__(self, model: TreeGPT, config: Config) -> None:
-        settings, self._sharded = config.optimizer, config.parallel.data > 1
+        settings, self._sharded = config.optimizer, config.parallel.weight_copies > 1
         self.model = model
         self._replicated = DistributedDataParallel(
             model.config,
@@ -94,6 +94,7 @@ def run_batches(
     gpt: Any = getattr(model, "module", model)
     device = next(gpt.parameters()).device
     cache = PrefixCache(longest=max((batch.cached for batch in batches), default=0))
+    context_group = parallel_state.get_context_parallel_group()
     losses: list[torch.Tensor] = []
 
     def forward_step(remaining: Iterator[MicroBatch], stage: torch.nn.Module) -> tuple[Any, Callable[..., Any] | None]:
@@ -102,7 +103,7 @@ def run_batches(
         while losses:
             losses.pop().detach_()
         micro_batch = next(remaining)
-        batch = micro_batch.to(device, cache)
+        batch = micro_batch.to(device, cache, context_group.rank(), context_group.size())
         with torch.set_grad_enabled(micro_batch.backward and not forward_only):
             output = stage(batch)
         # Megatron skips the backward pass of an output without a graph, but still sends the input's gradient.

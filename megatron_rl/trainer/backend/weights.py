@@ -1,6 +1,7 @@
 """The one mapping between Hugging Face's weights and Megatron's. It serves load, hand-off and export."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,11 +36,17 @@ _NAMES = {
 class _Parameter:
     """Megatron's whole parameter is its weights, each cut into `groups` runs of rows, interleaved."""
 
-    name: str  # on the stage that holds it
+    name: str  # on the stage that holds it; for an expert's, as if each were a module of its own
     stage: int
     weights: list[Weight]
     groups: int = 1
     expert_rank: int | None = None  # that holds it, where only one does
+    local_expert: int | None = None  # its index in that rank's stack
+
+    @property
+    def held_in(self) -> str:
+        """The name of the model's parameter, which for an expert's is the stack."""
+        return re.sub(r"local_experts\.\d+\.(.*)\.weight", r"\1", self.name)
 
     @property
     def is_here(self) -> bool:
@@ -67,15 +74,18 @@ class _Parameter:
 def load_weights(model: TreeGPT, files: WeightFiles) -> None:
     ranks, rank = model.config.tensor_model_parallel_size, parallel_state.get_tensor_model_parallel_rank()
     local = dict(model.named_parameters())
+    unmapped = set(local)
     for parameter in _parameters(model, tied_copy=True):
         if parameter.is_here:
+            unmapped.discard(parameter.held_in)
             parts = [files.rows_of(weight).unflatten(0, (parameter.groups, -1)) for weight in parameter.weights]
-            whole, target = torch.cat(parts, dim=1).flatten(0, 1), local.pop(parameter.name)
+            whole, target = torch.cat(parts, dim=1).flatten(0, 1), local[parameter.held_in]
+            target = target if parameter.local_expert is None else target[parameter.local_expert]
             shard = whole if parameter.split is None else whole.chunk(ranks, parameter.split)[rank]
             target[: len(shard)] = shard
             target[len(shard) :] = 0  # the vocabulary's padding
-    if local:
-        raise RuntimeError(f"no Hugging Face weight maps to {sorted(local)}")
+    if unmapped:
+        raise RuntimeError(f"no Hugging Face weight maps to {sorted(unmapped)}")
 
 
 @torch.no_grad()
@@ -84,16 +94,23 @@ def gather_weights(model: TreeGPT) -> Iterator[tuple[str, torch.Tensor]]:
     local = dict(model.named_parameters())
     stages = parallel_state.get_pipeline_model_parallel_group()
     experts = parallel_state.get_expert_model_parallel_group()
+    together: dict[tuple[int, str, int | None], list[_Parameter]] = {}  # a stack of experts travels as one tensor
     for parameter in _parameters(model, tied_copy=False):
-        if parameter.is_here:
-            whole = _join_shards(local[parameter.name].detach(), parameter.split)[: parameter.shape[0]]
+        together.setdefault((parameter.stage, parameter.held_in, parameter.expert_rank), []).append(parameter)
+    for (stage, name, expert_rank), members in together.items():
+        first = members[0]
+        if first.is_here:
+            own = local[name].detach()
+            split = None if first.split is None else first.split + 1
+            stack = _join_shards(own[None] if expert_rank is None else own, split)[:, : first.shape[0]]
         else:
-            whole = next(iter(local.values())).new_empty(parameter.shape)
-        if experts.size() > 1 and parameter.expert_rank is not None and parameter.stage == stages.rank():
-            dist.broadcast(whole, group=experts, group_src=parameter.expert_rank)
+            stack = next(iter(local.values())).new_empty(len(members), *first.shape)
+        if experts.size() > 1 and expert_rank is not None and stage == stages.rank():
+            dist.broadcast(stack, group=experts, group_src=expert_rank)
         if stages.size() > 1:
-            dist.broadcast(whole, group=stages, group_src=parameter.stage)
-        yield from parameter.separate(whole)
+            dist.broadcast(stack, group=stages, group_src=stage)
+        for member, whole in zip(members, stack, strict=True):
+            yield from member.separate(whole)
 
 
 def _join_shards(shard: torch.Tensor, split: int | None) -> torch.Tensor:
@@ -125,11 +142,13 @@ def parameter_table(
         if layer is None:
             yield _Parameter(_NAMES[name], 0 if name == "embedding" else stages - 1, weights)
             continue
-        (stage, index), mlp, holder = places[layer], "mlp", None
+        (stage, index), mlp, holder, local = places[layer], "mlp", None, None
         if expert is not None:
             holder, local = divmod(expert, shape.experts // expert_ranks)
             mlp = f"mlp.experts.local_experts.{local}"
         # Each key-value head lies behind its queries, and each rank's up rows behind its gate rows.
         kv_heads = shape.layer_specs[layer].mixer.kv_heads
         groups = {"qkv": kv_heads, "qkv_bias": kv_heads, "gate_up": ranks}.get(name, 1)
-        yield _Parameter(f"decoder.layers.{index}.{_NAMES[name].format(mlp=mlp)}", stage, weights, groups, holder)
+        yield _Parameter(
+            f"decoder.layers.{index}.{_NAMES[name].format(mlp=mlp)}", stage, weights, groups, holder, local
+        )

@@ -30,7 +30,10 @@ def megatron_world(
     try:
         with one_group_for_the_same_ranks() if device.type == "cpu" else nullcontext():
             parallel_state.initialize_model_parallel(
-                parallel.tensor, parallel.pipeline, expert_model_parallel_size=parallel.expert
+                parallel.tensor,
+                parallel.pipeline,
+                context_parallel_size=parallel.context,
+                expert_model_parallel_size=parallel.expert,
             )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         yield
@@ -44,5 +47,6 @@ def data_parallel_rank() -> int:
 
 
 def reports_results() -> bool:
-    """True on one rank of each replica: only the last stage sees the loss, and its tensor ranks see the same."""
-    return parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_model_parallel_rank() == 0
+    """True on one rank of each replica: only the last stage sees the loss, and all of its ranks see the same."""
+    is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
+    return is_first and parallel_state.is_pipeline_last_stage()

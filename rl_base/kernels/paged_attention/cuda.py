@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from rl_base.devices import hardware
 from rl_base.kernels.paged_attention import programs
 from rl_base.kernels.paged_attention.layout import LayerCache, StepBatch
 from rl_base.kernels.paged_attention.reference import PagedAttention
@@ -21,6 +22,8 @@ class TritonPagedAttention(PagedAttention):
         segments = min(max(_BUSY_PROGRAMS[query.device.type] // (tiles * kv_heads), 1), _MOST_SEGMENTS)
         rows, width = (max(triton.next_power_of_2(size), 16) for size in (batch.tile_tokens * group, head_dim))
         columns = max(min(64, 16384 // (width * query.itemsize)), 16)
+        if rows > 32 and not hardware.is_hopper(query.device):  # or registers would spill
+            columns = min(columns, 32)
         output, normalizers = torch.empty_like(query), None
         parts = output
         if segments > 1:

@@ -7,20 +7,23 @@ import torch
 import torch.nn.functional as F
 import triton
 
+from rl_base.devices import hardware
 from rl_base.kernels.rope.programs import split_heads, split_heads_backward
 from rl_base.kernels.rope.reference import rotary_dim
 from rl_base.kernels.tree_attention import programs
 from rl_base.kernels.tree_attention.reference import AttentionGradients, AttentionInputs, TreeAttention
 
 _HEAD_VALUES = 4096  # for each program
+# The queries and keys in a tile, and the pipeline's stages, for heads of 128 in bf16 on 8 warps. No register spills.
+_HOPPER_TILINGS = {"attend": (128, 64, 3), "query_gradients": (128, 32, 3), "key_gradients": (32, 128, 2)}
+_TILINGS = {"attend": (128, 32, 3), "query_gradients": (64, 32, 3), "key_gradients": (32, 64, 3)}
 
 
 class TritonTreeAttention(TreeAttention):
     def tree_attention_forward(self, inputs: AttentionInputs) -> tuple[torch.Tensor, torch.Tensor]:
         query, key, value = _split(inputs)
         output, normalizers = torch.empty_like(query), inputs.rotations.new_empty(query.shape[:2])
-        tiles, tree = _tiled_tree(inputs)
-        programs.attend[tiles, query.shape[1]](output, normalizers, query, key, value, *tree, num_stages=2)
+        _launch(programs.attend, inputs, (output, normalizers, query, key, value))
         return output, normalizers
 
     def tree_attention_backward(
@@ -28,10 +31,9 @@ class TritonTreeAttention(TreeAttention):
     ) -> AttentionGradients:
         query, key, value = _split(inputs)
         grad_query, grad_key, grad_value, deltas = map(torch.empty_like, (query, key, key, normalizers))
-        tiles, tree = _tiled_tree(inputs)
-        known = (deltas, grad_output, normalizers, query, key, value, *tree)
-        programs.query_gradients[tiles, query.shape[1]](grad_query, output, *known, num_stages=2)
-        programs.key_gradients[tiles, key.shape[1]](grad_key, grad_value, *known, num_stages=2)
+        known = (deltas, grad_output, normalizers, query, key, value)
+        _launch(programs.query_gradients, inputs, (grad_query, output, *known))
+        _launch(programs.key_gradients, inputs, (grad_key, grad_value, *known))
         del query, key, value, known  # before their like is allocated again
         return _split_backward(inputs, grad_query, grad_key, grad_value)
 
@@ -80,19 +82,27 @@ def _split_arguments(heads: torch.Tensor, first_node: int, inputs: AttentionInpu
     return heads, inputs.qk_norm, inputs.rotations[first_node:], float(inputs.eps), *sizes
 
 
-def _tiled_tree(inputs: AttentionInputs) -> tuple[int, tuple[Any, ...]]:
-    """The number of tiles, and the arguments that all of attention's programs end with."""
+def _launch(program: Any, inputs: AttentionInputs, tensors: tuple[torch.Tensor, ...]) -> None:
+    """A program for each tile of keys and key-value head, or else for each tile of queries and head."""
     (_, kv_heads, slots, head_dim), ends, prefix = inputs.qkv.shape, inputs.ends, len(inputs.prefix_kv)
-    tile, width = 64 if head_dim * inputs.qkv.itemsize <= 256 else 32, max(triton.next_power_of_2(head_dim), 16)
-    sizes = (kv_heads * (slots - 2), kv_heads, head_dim, 1 if prefix else slots, tile, width)
-    tree = (ends, *_visible_tiles(ends, tile), len(ends), prefix)
-    return triton.cdiv(len(ends), tile), (*tree, head_dim**-0.5, *sizes)
+    heads, width = kv_heads * (slots - 2), max(triton.next_power_of_2(head_dim), 16)
+    tiling = (_HOPPER_TILINGS if hardware.is_hopper(ends.device) else _TILINGS)[program.__name__]
+    queries, keys = (max(size // max(width * inputs.qkv.itemsize // 256, 1), 16) for size in tiling[:2])
+    by_keys = program is programs.key_gradients
+    grid = (triton.cdiv(len(ends), keys), kv_heads) if by_keys else (triton.cdiv(len(ends), queries), heads)
+    tree = (ends, *(() if by_keys else _visible_tiles(ends, queries, keys)), len(ends), prefix)
+    sizes = (heads, kv_heads, head_dim, 1 if prefix else slots, queries, keys, width)
+    program[grid](*tensors, *tree, head_dim**-0.5, *sizes, num_warps=8, num_stages=tiling[2])
 
 
-@functools.lru_cache(maxsize=4)  # by identity: all layers pass the same tensor
-def _visible_tiles(ends: torch.Tensor, tile: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each tile of queries: how many tiles of keys it sees, and which, at the start of its row."""
-    reaches = F.pad(ends, (0, -len(ends) % tile)).view(-1, tile).amax(1)
-    firsts = torch.arange(0, len(ends), tile, device=ends.device)
-    visible = (firsts <= firsts[:, None]) & (firsts[:, None] < reaches)
-    return visible.sum(1, dtype=torch.int32), visible.byte().argsort(dim=1, descending=True, stable=True).int()
+@functools.lru_cache(maxsize=8)  # by identity: all layers pass the same tensor
+def _visible_tiles(ends: torch.Tensor, queries: int, keys: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each tile of queries: how many tiles of keys it sees, how many of those whole, and which, the whole first."""
+    nearest, farthest = F.pad(ends, (0, -len(ends) % keys)).view(-1, keys).aminmax(dim=1)
+    first_keys = torch.arange(0, len(ends), keys, device=ends.device)
+    first_queries = torch.arange(0, len(ends), queries, device=ends.device)[:, None]
+    query_ends = (first_queries + queries).clamp(max=len(ends))
+    visible = (first_keys < query_ends) & (first_queries < farthest)
+    whole = (first_keys + keys <= first_queries) & (query_ends <= nearest)
+    order = (visible.byte() + whole).argsort(dim=1, descending=True, stable=True)
+    return visible.sum(1, dtype=torch.int32), whole.sum(1, dtype=torch.int32), order.int()

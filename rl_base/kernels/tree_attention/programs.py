@@ -1,13 +1,14 @@
-"""Tree attention in Triton, by square tiles of nodes, of which it visits only those where a query sees a key.
+"""Tree attention in Triton, by tiles of nodes, of which it visits only those where a query sees a key.
 
 Heads are [nodes, heads, head_dim], with values VALUE_STEP heads apart. The first `prefix` nodes have no queries.
-Each sum is one program's, so results repeat to the bit.
+A tile in which all queries see all keys needs no mask. Each sum is one program's, so results repeat to the bit.
 """
 
 import triton
 import triton.language as tl
 
 _for_any_tree = triton.jit(do_not_specialize=["nodes", "prefix"])
+_LOG2_E = tl.constexpr(1.4426950408889634)  # a GPU has powers of 2 in hardware
 
 
 @_for_any_tree
@@ -19,6 +20,7 @@ def attend(
     value,
     ends,
     tile_counts,
+    whole_counts,
     tile_lists,
     nodes,
     prefix,
@@ -27,30 +29,34 @@ def attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_STEP: tl.constexpr,
-    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """`normalizers` is [queries, heads]: the log-sum-exp of each query's scores."""
-    tile, head = tl.program_id(0), tl.program_id(1)
-    if (tile + 1) * TILE <= prefix:
+    tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest first
+    if (tile + 1) * QUERIES <= prefix:
         return
-    q_nodes, kv_head = tile * TILE + tl.arange(0, TILE), head // (HEADS // KV_HEADS)
+    q_nodes, kv_head = tile * QUERIES + tl.arange(0, QUERIES), head // (HEADS // KV_HEADS)
     rows, real = (q_nodes - prefix) * HEADS + head, (prefix <= q_nodes) & (q_nodes < nodes)
     queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
-    peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
-    sums = tl.zeros([TILE, WIDTH], tl.float32)
+    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    sums = tl.zeros([QUERIES, WIDTH], tl.float32)
+    tile_list, whole = tile_lists + tile * tl.cdiv(nodes, KEYS), tl.load(whole_counts + tile)
     for index in range(tl.load(tile_counts + tile)):
-        k_nodes = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
+        k_nodes = tl.load(tile_list + index) * KEYS + tl.arange(0, KEYS)
         keys = _load_heads(key, k_nodes * KV_HEADS + kv_head, k_nodes < nodes, HEAD_DIM, WIDTH)
         values = _load_heads(value, (k_nodes * KV_HEADS + kv_head) * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
-        stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
-        scores = _masked(_dot(queries, tl.trans(keys)) * scale, q_nodes[:, None], k_nodes[None, :], stops[None, :])
+        scores = _dot(queries, tl.trans(keys)) * (scale * _LOG2_E)
+        if index >= whole:
+            stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
+            scores = _masked(scores, q_nodes[:, None], k_nodes[None, :], stops[None, :])
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         sums = sums * shrink[:, None] + _dot(weights, values)
         peak, total = new_peak, total * shrink + tl.sum(weights, 1)
     _store_heads(output, sums / total[:, None], rows, real, HEAD_DIM, WIDTH)
-    tl.store(normalizers + rows, peak + tl.log(total), mask=real)
+    tl.store(normalizers + rows, (peak + tl.log2(total)) / _LOG2_E, mask=real)
 
 
 @_for_any_tree
@@ -65,6 +71,7 @@ def query_gradients(
     value,
     ends,
     tile_counts,
+    whole_counts,
     tile_lists,
     nodes,
     prefix,
@@ -73,27 +80,32 @@ def query_gradients(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_STEP: tl.constexpr,
-    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """Also fills `deltas`, for `key_gradients`, with each output's dot product with its gradient."""
-    tile, head = tl.program_id(0), tl.program_id(1)
-    if (tile + 1) * TILE <= prefix:
+    tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest first
+    if (tile + 1) * QUERIES <= prefix:
         return
-    q_nodes, kv_head = tile * TILE + tl.arange(0, TILE), head // (HEADS // KV_HEADS)
+    q_nodes, kv_head = tile * QUERIES + tl.arange(0, QUERIES), head // (HEADS // KV_HEADS)
     rows, real = (q_nodes - prefix) * HEADS + head, (prefix <= q_nodes) & (q_nodes < nodes)
     queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
     grad_outputs = _load_heads(grad_output, rows, real, HEAD_DIM, WIDTH)
     delta = tl.sum(grad_outputs.to(tl.float32) * _load_heads(output, rows, real, HEAD_DIM, WIDTH).to(tl.float32), 1)
     tl.store(deltas + rows, delta, mask=real)
-    normalizer, sums = tl.load(normalizers + rows, mask=real, other=0.0), tl.zeros([TILE, WIDTH], tl.float32)
+    normalizer = tl.load(normalizers + rows, mask=real, other=0.0) * _LOG2_E
+    sums = tl.zeros([QUERIES, WIDTH], tl.float32)
+    tile_list, whole = tile_lists + tile * tl.cdiv(nodes, KEYS), tl.load(whole_counts + tile)
     for index in range(tl.load(tile_counts + tile)):
-        k_nodes = tl.load(tile_lists + tile * tl.num_programs(0) + index) * TILE + tl.arange(0, TILE)
+        k_nodes = tl.load(tile_list + index) * KEYS + tl.arange(0, KEYS)
         keys = _load_heads(key, k_nodes * KV_HEADS + kv_head, k_nodes < nodes, HEAD_DIM, WIDTH)
         values = _load_heads(value, (k_nodes * KV_HEADS + kv_head) * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
-        stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
-        scores = _masked(_dot(queries, tl.trans(keys)) * scale, q_nodes[:, None], k_nodes[None, :], stops[None, :])
-        grad_scores = tl.exp(scores - normalizer[:, None]) * (_dot(grad_outputs, tl.trans(values)) - delta[:, None])
+        scores = _dot(queries, tl.trans(keys)) * (scale * _LOG2_E)
+        if index >= whole:
+            stops = tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0)
+            scores = _masked(scores, q_nodes[:, None], k_nodes[None, :], stops[None, :])
+        grad_scores = tl.exp2(scores - normalizer[:, None]) * (_dot(grad_outputs, tl.trans(values)) - delta[:, None])
         sums += _dot(grad_scores, keys)
     _store_heads(grad_query, sums * scale, rows, real, HEAD_DIM, WIDTH)
 
@@ -109,8 +121,6 @@ def key_gradients(
     key,
     value,
     ends,
-    tile_counts,
-    tile_lists,
     nodes,
     prefix,
     scale,
@@ -118,25 +128,29 @@ def key_gradients(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_STEP: tl.constexpr,
-    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """The queries that see a tile of keys are one run of nodes, since each subtree is."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tl.program_id(0), tl.program_id(1)
-    k_nodes = tile * TILE + tl.arange(0, TILE)
+    k_nodes = tile * KEYS + tl.arange(0, KEYS)
     own, stops = k_nodes * KV_HEADS + kv_head, tl.load(ends + k_nodes, mask=k_nodes < nodes, other=0).to(tl.int32)
     keys = _load_heads(key, own, k_nodes < nodes, HEAD_DIM, WIDTH)
     values = _load_heads(value, own * VALUE_STEP, k_nodes < nodes, HEAD_DIM, WIDTH)
-    key_sums, value_sums = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
-    for first in range(tl.maximum(tile * TILE, prefix) * GROUP, tl.max(stops, 0) * GROUP, TILE):
-        pairs = first + tl.arange(0, TILE)  # of a node and one of this key's query heads
+    key_sums, value_sums = tl.zeros([KEYS, WIDTH], tl.float32), tl.zeros([KEYS, WIDTH], tl.float32)
+    seen_whole_until = tl.min(stops, 0) * GROUP
+    for first in range(tl.maximum(tile * KEYS, prefix) * GROUP, tl.max(stops, 0) * GROUP, QUERIES):
+        pairs = first + tl.arange(0, QUERIES)  # of a node and one of this key's query heads
         q_nodes = pairs // GROUP
         rows, real = (q_nodes - prefix) * HEADS + kv_head * GROUP + pairs % GROUP, q_nodes < nodes
         queries = _load_heads(query, rows, real, HEAD_DIM, WIDTH)
         grad_outputs = _load_heads(grad_output, rows, real, HEAD_DIM, WIDTH)
-        scores = _masked(_dot(keys, tl.trans(queries)) * scale, q_nodes[None, :], k_nodes[:, None], stops[:, None])
-        weights = tl.exp(scores - tl.load(normalizers + rows, mask=real, other=0.0)[None, :])
+        scores = _dot(keys, tl.trans(queries)) * (scale * _LOG2_E)
+        if (first < (tile + 1) * KEYS * GROUP) | (first + QUERIES > seen_whole_until):
+            scores = _masked(scores, q_nodes[None, :], k_nodes[:, None], stops[:, None])
+        weights = tl.exp2(scores - tl.load(normalizers + rows, mask=real, other=0.0)[None, :] * _LOG2_E)
         value_sums += _dot(weights, grad_outputs)
         delta = tl.load(deltas + rows, mask=real, other=0.0)
         key_sums += _dot(weights * (_dot(values, tl.trans(grad_outputs)) - delta[None, :]), queries)
