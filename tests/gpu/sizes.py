@@ -1,6 +1,6 @@
 """Real shapes, so that the cases compile the few variants of each kernel that users run.
 
-Without a GPU they shrink, and `make test` takes all but the whole runs. docs/performance.md says how to add a case.
+Without a GPU they shrink, and `make test` takes all but the whole runs. docs/gpu.md says how to add a case.
 """
 
 from tests.support.device import DEVICE
