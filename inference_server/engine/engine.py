@@ -169,7 +169,7 @@ class Engine:
                 prefilled += [(sample.slot, chunk.end, end - 1) for sample in samples]
         decoded = (plan.slots, plan.positions + 1, np.arange(len(plan.slots)))
         drawing, positions, rows = np.hstack([decoded, np.array(prefilled, np.int64).reshape(-1, 3).T])
-        state: np.ndarray = slots.state.take(drawing)
+        state = slots.state.take(np.asarray(drawing))
         draws = self._sampler.launch(hidden, rows, sequences, state, positions, self.runner.graphs)
         slots.expect_tokens(drawing)
         self._steps += 1

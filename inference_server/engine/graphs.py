@@ -32,14 +32,14 @@ class Graphs:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
     def run(self, key: Hashable, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        """`key` must decide the function and the shapes. All graphs share memory: use the result before the next."""
+        """`key` must decide the function and the shapes."""
         if key not in self.replays:
             buffers = [tensor.clone() for tensor in inputs]
             self.replays[key] = buffers, self._capture(functools.partial(function, *buffers))
         buffers, replay = self.replays[key]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor)
-        return replay()
+        return replay().clone()  # all graphs share their memory, so the next one may write over this output
 
     def _capture(self, step: Step) -> Step:
         if self._device.type != "cuda":

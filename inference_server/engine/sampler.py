@@ -88,7 +88,8 @@ class Sampler:
         graphs: Graphs | None,
     ) -> torch.Tensor:
         device, count = hidden.device, settings.shape[1]
-        if graphs and not options.shifted and len(self._graphed | {options}) <= _MOST_GRAPHED_OPTIONS:
+        sorts_all = options.top_p < 1 and not options.top_k  # in gigabytes, which a graph would keep
+        if graphs and not (options.shifted or sorts_all) and len(self._graphed | {options}) <= _MOST_GRAPHED_OPTIONS:
             self._graphed.add(options)
             padded = np.zeros((3, bucket_for(count)))
             padded[:, :count] = settings
@@ -111,7 +112,7 @@ class Sampler:
     ) -> torch.Tensor:
         kernels, uniforms, temperatures = self._model.kernels, settings[0], settings[1].float()
         extras = []
-        if options.top_k or options.top_p < 1:
+        if options.top_k:
             ids, kept_scores = _truncate(scores, options, temperatures)
             extras += [ids.masked_fill(kept_scores == -torch.inf, -1)] if options.kept_ids else []
             # In the order of the ids, as in the whole vocabulary, so that a quantile means the same.
@@ -119,6 +120,8 @@ class Sampler:
             places, log_probs, _ = kernels.draw(kept_scores.gather(1, order), temperatures, uniforms)
             tokens = ids.gather(1, places[:, None])[:, 0]
         else:
+            if options.top_p < 1:
+                scores = torch.empty_like(scores).scatter_(1, *_truncate(scores, options, temperatures))
             tokens, log_probs, raw = kernels.draw(scores, temperatures, uniforms)
         if options.top_k or options.top_p < 1 or options.shifted:
             raw = kernels.log_probs_of(logits, tokens)

@@ -92,6 +92,30 @@ def test_a_whole_generation_through_padded_buckets(tiny_model, monkeypatch, kern
         assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_a_graph_may_write_over_the_outputs_of_all_others(tiny_model, monkeypatch):
+    """As in one memory pool. A step draws several times here: for over 256 rows, and for two kinds of request."""
+    outputs = [torch.empty(0)]
+
+    def capture(_, step):
+        def replay():
+            outputs.pop().zero_()
+            outputs.append(step())
+            return outputs[0]
+
+        return replay
+
+    def replies(graphs):
+        engine = load_engine(tiny_model(), cuda_graphs=graphs, num_blocks=1024, speculation="off")
+        for key in range(3):
+            engine.submit(Submit(key, [key, 1], SamplingParams(max_tokens=4, seed=key, top_k=5 * (key == 2)), n=130))
+        return {key: [sample.token_ids for sample in samples] for key, samples in drain(engine).items()}
+
+    monkeypatch.setattr(Graphs, "_capture", capture)
+    ours, plain = replies(graphs=True), replies(graphs=False)
+    differing = sum(a != b for key in plain for a, b in zip(ours[key], plain[key], strict=True))
+    assert differing <= (DEVICE == "cuda")  # a GPU rounds differently in a padded batch
+
+
 def test_an_idle_cache_is_released_and_a_busy_one_is_not(tiny_model):
     engine, prompt = load_engine(tiny_model()), list(range(50))
     expected = generate(engine, prompt)
@@ -175,6 +199,7 @@ def test_a_whole_step_stays_on_its_device_and_waits_for_it_once(
 
     monkeypatch.setattr(type(programs()["swiglu"]), "__getitem__", lambda *_: launches)
     monkeypatch.setattr(runner, "free_memory", lambda _: 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(runner, "_suits_graphs", lambda _: graphs)
     monkeypatch.setattr(runner, "Graphs", lambda _: Graphs(torch.device("cpu")))
     monkeypatch.setattr(sampler, "Download", FakeDownload)

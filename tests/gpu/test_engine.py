@@ -49,3 +49,16 @@ def test_drafted_tokens_get_transformers_log_probs(tiny_model, shape):
             errors = (torch.tensor(sample.raw_log_probs) - log_probs(oracle, prompt, sample.token_ids).cpu()).abs()
             assert len(errors) == 30 and errors.median() < 0.03
     assert engine.stats().accepted_tokens
+
+
+@torch.no_grad()
+def test_a_step_that_replays_several_graphs_for_its_draws(tiny_model):
+    """One for each 256 rows and for each kind of request. They share their memory with the model's graph."""
+    folder, kinds = tiny_model(**DENSE | SHAPE), [({}, 260), ({"top_k": 5}, 3), ({"top_log_probs": 2}, 3)]
+    engine, oracle = load_engine(folder, "bf16", num_blocks=2048, cuda_graphs=True), load_oracle(folder)
+    for key, (settings, n) in enumerate(kinds):
+        engine.submit(Submit(key, [key, 1], SamplingParams(max_tokens=6, seed=key, **settings), n))
+    for key, samples in drain(engine).items():
+        for sample in samples[-3:]:
+            exact = log_probs(oracle, [key, 1], sample.token_ids).cpu()
+            assert (torch.tensor(sample.raw_log_probs) - exact).abs().max() < 0.1
