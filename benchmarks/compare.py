@@ -1,9 +1,12 @@
 """Measures us and our peers in one run, and prints the ratios. Run it on an otherwise idle machine."""
 
 import argparse
+import statistics
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -27,6 +30,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--gsm8k", type=Path, help="its training file as JSON Lines; by default from the hub")
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1, help="the sides take turns, and the median ratio counts")
     parser.add_argument("--peer-url", help="a running server with the same model, such as llama-server, to compare")
     args = parser.parse_args()
 
@@ -40,34 +44,43 @@ def main() -> None:
         for part in args.parts:
             workload = load_workload("long" if part == "long" else "short", model, precision, problems)
             if part == "rollout":
-                compare_rollouts(workload, args.peer_url)
+                compare_rollouts(workload, args.rounds, args.peer_url)
             elif part == "scaling":
                 measure_scaling(workload)
             else:
                 # The micro-batches at which TRL is fastest on a CPU; a GPU takes larger ones.
-                compare_steps(
-                    part, workload, args.steps, {"short": 4, "long": 2}[part] * (4 if device.type == "cuda" else 1)
-                )
+                trl_micro_batch = {"short": 4, "long": 2}[part] * (4 if device.type == "cuda" else 1)
+                compare_steps(part, workload, args.steps, args.rounds, trl_micro_batch)
 
 
-def compare_steps(name: str, workload: Workload, steps: int, trl_micro_batch: int) -> None:
+def compare_steps(name: str, workload: Workload, steps: int, rounds: int, trl_micro_batch: int) -> None:
     _say(f"\nWhole step, {name} workload")
-    _say(f"  ours  {(ours := time_ours(workload, steps))}")
-    _say(f"        hand-off {ours.step['time/refit'] / ours.step['time/step']:.1%} of the step")
-    _say(f"  TRL   {(trl := time_trl(workload, steps, trl_micro_batch))}")
-    _say(f"  ours / TRL = {ours.rate / trl.rate:.2f}")
+    ratios = []
+    for _ in range(rounds):
+        _say(f"  ours  {(ours := time_ours(workload, steps))}")
+        _say(f"        hand-off {ours.step['time/refit'] / ours.step['time/step']:.1%} of the step")
+        _say(f"  TRL   {(trl := time_trl(workload, steps, trl_micro_batch))}")
+        ratios.append(ours.rate / trl.rate)
+    _say(f"  ours / TRL = {statistics.median(ratios):.2f}")
 
 
-def compare_rollouts(workload: Workload, peer_url: str | None) -> None:
+def compare_rollouts(workload: Workload, rounds: int, peer_url: str | None) -> None:
     _say("\nRollout with log-probabilities, short workload")
-    _say(f"  over HTTP      {(served := rollout_rate.rate_over_http(workload)):.0f} tokens/s")
-    for name, measure in (("engine alone", rollout_rate.rate_of_engine), ("matmul limit", rollout_rate.matmul_limit)):
-        with ProcessPoolExecutor(1, get_context("spawn"), tune_torch) as fresh_process:
-            rate = fresh_process.submit(measure, workload).result()
-        _say(f"  {name}   {rate:.0f} tokens/s; HTTP reaches {served / rate:.0%} of it")
+    others: dict[str, Callable[[Workload], float]] = {
+        "engine alone": rollout_rate.rate_of_engine,
+        "matmul limit": rollout_rate.matmul_limit,
+    }
     if peer_url:
-        rate = rollout_rate.rate_of_server(workload, peer_url, n=1)
-        _say(f"  peer server    {rate:.0f} tokens/s; ours / peer = {served / rate:.2f}")
+        others["peer server "] = partial(rollout_rate.rate_of_server, url=peer_url, n=1)
+    ratios: dict[str, list[float]] = {name: [] for name in others}
+    for _ in range(rounds):
+        _say(f"  over HTTP     {(served := rollout_rate.rate_over_http(workload)):.0f} tokens/s")
+        for name, measure in others.items():
+            with ProcessPoolExecutor(1, get_context("spawn"), tune_torch) as fresh_process:
+                _say(f"  {name}  {(rate := fresh_process.submit(measure, workload).result()):.0f} tokens/s")
+            ratios[name].append(served / rate)
+    for name, found in ratios.items():
+        _say(f"  over HTTP / {name.strip()} = {statistics.median(found):.2f}")
 
 
 def measure_scaling(workload: Workload) -> None:
