@@ -60,8 +60,12 @@ def write_tool_caller(folder, family):
         ids = torch.tensor([tokenizer.apply_chat_template([*chat, it], tools=offered)["input_ids"] for it in says])
         lessons.append((ids, ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for answer in [0, 1] * 40:
-        sum(model(ids[[answer]], labels=labels[[answer]]).loss for ids, labels in lessons).backward()
+    for step, answer in enumerate([0, 1] * 200):  # how many it takes depends on the processor's rounding
+        losses = [model(ids[[answer]], labels=labels[[answer]]).loss for ids, labels in lessons]
+        if step >= 60 and losses[0] < 0.02:
+            break
+        sum(losses).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)

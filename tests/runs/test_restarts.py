@@ -30,6 +30,7 @@ FURTHER = pytest.mark.all_layouts
 
 def configure(folder, model, parallel, lag, **settings):
     settings |= {"parallel": parallel, "rollout": {"lag": lag, "top_k": 5}, "faults": {"restarts": 1}}
+    settings["optimizer"] = {"eps": 1e-4}  # or Adam would make a whole step of a gradient that is only rounding
     config = write_config(folder, model, steps=5, grpo={"custom_loss": "loss.py:loss"}, **settings)
     (folder / "loss.py").write_text(KILLING_LOSS)
     return config
