@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import zmq
 
 GROUP_SIZE, PROMPT_TOKENS, VOCABULARY, MICRO_BATCH_TOKENS = 8, 128, 150_000, 16_384
 # The ids kept for each sampled token, and the bytes of routing for each token: 16 layers with 8 active experts.
@@ -78,7 +79,7 @@ def measure(model: Path, cases: list[str], tokens: int, reply_tokens: int) -> di
             learner = code.learner(config, model, cpu, torch.float32)
             learner.policy.model.register_forward_pre_hook(stop)
             start = time.process_time()
-            groups = code.codec.decode(code.codec.encode(batch)).groups
+            groups = _sent(code.codec, batch).groups
             received = time.process_time()
             try:
                 learner.update(1, groups, [group_advantages(group, config.grpo, reply_tokens) for group in groups])
@@ -86,6 +87,20 @@ def measure(model: Path, cases: list[str], tokens: int, reply_tokens: int) -> di
                 seconds[case] = (time.process_time() - start, received - start)
         del batch, groups
     return seconds
+
+
+def _sent(codec: Any, batch: Any) -> Any:
+    """Through a socket, as each checkout's worker sends it."""
+    with tempfile.TemporaryDirectory() as folder, zmq.Context() as context:
+        worker, trainer = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
+        with worker, trainer:
+            trainer.bind(f"ipc://{folder}/rollouts")
+            worker.connect(f"ipc://{folder}/rollouts")
+            if not hasattr(codec, "encode_multipart"):
+                worker.send(codec.encode(batch))
+                return codec.decode(trainer.recv())
+            worker.send_multipart(codec.encode_multipart(batch), copy=False)
+            return codec.decode(*(frame.buffer for frame in trainer.recv_multipart(copy=False)))
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ class LocalWorker:
             self._socket.send(CODEC.encode(Collect(step)), zmq.NOBLOCK)
 
     def receive(self, seconds: float) -> Batch | None:
-        return CODEC.decode(self._socket.recv()) if self._socket.poll(round(seconds * 1000)) else None
+        if not self._socket.poll(round(seconds * 1000)):
+            return None
+        return CODEC.decode(*(frame.buffer for frame in self._socket.recv_multipart(copy=False)))
 
     def start(self) -> dict[str, str]:
         """A new process, which knows of no request. Gives the fingerprints of the files that it read."""

@@ -85,7 +85,7 @@ async def _work(settings: WorkerSettings, address: str) -> None:
             batch = Batch(EVALUATION, await collector.evaluate())
         else:
             batch = await collect_step(collector, request.step, settings.rollout.prompts_per_step, settings.refills)
-        await parent.send(CODEC.encode(batch))
+        await parent.send_multipart(CODEC.encode_multipart(batch), copy=False)
 
     async with collector.connect(settings.url, settings.api_key), asyncio.TaskGroup() as tasks:
         while True:

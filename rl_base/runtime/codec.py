@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 VERSION = 1
 M = TypeVar("M")
+_OWN_FRAME_BYTES = 2**16  # a smaller array costs less to copy than to send apart
 
 
 class ProtocolError(ValueError):
@@ -20,16 +21,36 @@ class Codec(Generic[M]):
         self._adapters = {kind.__name__: TypeAdapter(kind) for kind in get_args(union)}
 
     def encode(self, message: M) -> bytes:
-        name = type(message).__name__
-        return msgpack.packb([VERSION, name, self._adapters[name].dump_python(message)])
+        return msgpack.packb(self._fields(message))
 
-    def decode(self, frame: bytes) -> M:
+    def encode_multipart(self, message: M) -> list[bytes | memoryview]:
+        """The message, and then each large array as a frame of its own, which is not copied."""
+        arrays: list[memoryview] = []
+        return [msgpack.packb(_detach_arrays(self._fields(message), arrays)), *arrays]
+
+    def decode(self, frame: bytes | memoryview, *arrays: memoryview) -> M:
         try:
-            version, name, fields = msgpack.unpackb(frame)
+            version, name, fields = msgpack.unpackb(frame, ext_hook=lambda _, index: arrays[int(index)])
             if version != VERSION:
                 raise ValueError(f"the peer speaks version {version!r:.20}, this side version {VERSION}")
             if name not in self._adapters:
                 raise ValueError(f"unknown type {name!r:.40}")
             return self._adapters[name].validate_python(fields)
-        except (ValueError, TypeError, msgpack.UnpackException) as error:
+        except (ValueError, TypeError, IndexError, msgpack.UnpackException) as error:
             raise ProtocolError(f"bad message: {error}") from error
+
+    def _fields(self, message: M) -> list[Any]:
+        name = type(message).__name__
+        return [VERSION, name, self._adapters[name].dump_python(message)]
+
+
+def _detach_arrays(value: Any, arrays: list[memoryview]) -> Any:
+    """Moves each large array to `arrays`, and leaves its index in its place."""
+    if isinstance(value, dict):
+        return {key: _detach_arrays(item, arrays) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_detach_arrays(item, arrays) for item in value]
+    if isinstance(value, memoryview) and value.nbytes >= _OWN_FRAME_BYTES:
+        arrays.append(value)
+        return msgpack.ExtType(0, b"%d" % (len(arrays) - 1))
+    return value

@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 import pytest
+import zmq
 from pydantic import TypeAdapter
 
 from megatron_rl.store.records import DamagedFile
 from megatron_rl.store.transcripts import format_groups, format_pieces, read_groups
-from rl_base.runtime.codec import Codec
+from rl_base.runtime.codec import Codec, ProtocolError
 from rollout import Group, Trajectory, Turn
 from rollout.compact import CompactGroup
 
@@ -94,6 +95,23 @@ def test_siblings_are_sent_with_one_copy_of_their_prompt_and_its_routing():
     rng, prompt = random.Random(0), list(range(5000))
     episodes = [Trajectory([routed_turn(rng, prompt, [member, 7])], [], 1.0) for member in range(16)]
     assert len(CODEC.encode(Carrier([Group(0, "env", "task", episodes)]))) < 1.2 * len(prompt) * (4 + WIDTH)
+
+
+def test_large_arrays_cross_a_socket_as_frames_of_their_own_and_a_missing_one_is_refused(tmp_path):
+    rng = random.Random(0)
+    episodes = [Trajectory([routed_turn(rng, [member] * 20_000, [5, 7])], [], 1.0) for member in range(2)]
+    groups = [tangled_group(0), Group(1, "env", "task", episodes)]
+    with zmq.Context() as context, context.socket(zmq.PAIR) as sender, context.socket(zmq.PAIR) as receiver:
+        receiver.bind(f"ipc://{tmp_path}/s")
+        sender.connect(f"ipc://{tmp_path}/s")
+        sender.send_multipart(CODEC.encode_multipart(Carrier(groups)), copy=False)
+        frames = [frame.buffer for frame in receiver.recv_multipart(copy=False)]
+    received = CODEC.decode(*frames).groups
+    assert [asdict(group) for group in received] == [asdict(group) for group in groups]
+    assert len(frames) == 1 + 2 * len(episodes)  # the ids and the routing of each
+    assert np.shares_memory(received[1].trajectories[0].turns[0].token_ids(), np.asarray(frames[1]))
+    with pytest.raises(ProtocolError):
+        CODEC.decode(*frames[:-1])
 
 
 def test_groups_that_were_checkpointed_as_lists_load():
