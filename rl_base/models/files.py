@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from rl_base.runtime.errors import InputError
@@ -53,9 +54,14 @@ def hub_commit(name: str, revision: str | None = None) -> str | None:
 
 
 def _download(name: str, weights: bool, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     disable_progress_bars()
+    # The commit that a file comes from. For a branch, some mirrors report one whose files they cannot list.
+    with suppress(EntryNotFoundError):
+        revision = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
     folder = _snapshot(name, revision, _DESCRIPTION, _TOKENIZER_NEEDS)
     if not weights:
         return folder

@@ -22,6 +22,8 @@ NAMED_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class Hub(BaseHTTPRequestHandler):
+    reported_commit = None  # in the model's description, where a mirror gets that wrong
+
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
@@ -38,7 +40,8 @@ class Hub(BaseHTTPRequestHandler):
             {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
             for name, data in held.items()
         ]
-        info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in held]}
+        siblings = [{"rfilename": name} for name in held]
+        info = {"id": NAME, "sha": self.reported_commit or commit, "siblings": siblings}
         return self.reply(200, json.dumps(tree if route == "tree" else info).encode(), {})
 
     def reply(self, status, body, headers):
@@ -99,6 +102,13 @@ def test_offline_a_cache_without_a_file_that_matters_is_refused(go_offline, miss
 def test_a_revision_picks_the_files(go_offline):
     assert (resolve_model(NAME, revision="v1") / "chat_template.jinja").read_text() == "Older"
     assert (files.hub_commit(NAME, "v1"), files.hub_commit(NAME)) == (OLD, NEW)
+
+
+def test_a_mirror_that_reports_a_commit_which_it_lacks_still_supplies_the_model(go_offline, monkeypatch):
+    monkeypatch.setattr(Hub, "reported_commit", "c" * 40)
+    assert resolve_model(NAME).name == NEW
+    go_offline()
+    assert resolve_model(NAME).name == NEW
 
 
 def test_serve_refuses_a_revision_that_is_unknown_or_of_a_folder(go_offline, tiny_model, capsys):
