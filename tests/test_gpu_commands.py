@@ -16,6 +16,7 @@ from benchmarks.gpu.jobs import Job, run_jobs
 from benchmarks.gpu.phases import PHASES, own_peaks
 from benchmarks.gpu.roofline import GroupLengths, decoding_bytes, update_flops
 from rl_base.models.architecture import Architecture
+from tests.support.clock import set_clock
 from tests.support.tiny_models import load_reference
 from tests.support.training import ROOT, train_here, write_babbler, write_config
 
@@ -72,7 +73,7 @@ def test_a_job_that_hangs_is_ended_with_its_children_and_shows_where(tmp_path, m
     waits = f"subprocess.run([sys.executable, '-c', {child!r}], start_new_session=True)"
     hangs = f"import subprocess, sys\ndef stuck(): {waits}\nstuck()"
     pid, now = tmp_path / "pid", time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: now() + 1000 * (pid.exists() and bool(pid.read_text())))
+    set_clock(monkeypatch, "benchmarks.gpu.jobs", lambda: now() + 1000 * (pid.exists() and bool(pid.read_text())))
     outcomes = list(run_jobs([python_job("hangs", hangs), python_job("next", "")], 1, now() + 2000, {}))
     assert [outcome.verdict for outcome in outcomes] == ["TIMED OUT", "passed"]
     assert "in stuck" in outcomes[0].output
