@@ -8,6 +8,7 @@ PYTEST := pytest --numprocesses 2 --dist worksteal
 GPU_HOST := --python-version 3.12 --implementation cp \
 	$(foreach tag,_2_28 _2_27 _2_24 _2_17 2014,--platform manylinux$(tag)_x86_64)
 WHEELS := $(wildcard .whl/*.whl)
+MEGATRON_SOURCE := build/megatron-0.21.0
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -67,8 +68,13 @@ test-browser: setup
 
 # PUBLIC_DATA names a folder with gsm8k_train.jsonl, gsm8k_test.jsonl and math500_test.jsonl, and UPSTREAM_CONFIGS
 # Megatron-LM's tests/functional_tests/test_cases/gpt.
-test-public-data: setup
-	$(BIN)/$(PYTEST) -m public_data
+test-public-data: setup $(MEGATRON_SOURCE)
+	MEGATRON_SOURCE=$(MEGATRON_SOURCE) $(BIN)/$(PYTEST) -m public_data
+
+# This release includes Megatron-LM's argument parser. It is read and never imported, so any Python will do.
+build/megatron-%: | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --ignore-requires-python --only-binary :all: $(GPU_HOST) \
+		--target $@ megatron-core==$*
 
 test-layouts: setup
 	$(BIN)/$(PYTEST) -m all_layouts tests/runs tests/trainer

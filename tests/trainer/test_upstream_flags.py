@@ -2,7 +2,6 @@
 
 import argparse
 import enum
-import json
 import os
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import yaml
 from megatron_rl.cli import main
 from megatron_rl.config import load_config
 from megatron_rl.store.initial_model import initial_model
+from tests.support.megatron_arguments import inference_flags, rl_flags
 from tests.support.upstream import CASE, write_test_files
 
 
@@ -98,7 +98,8 @@ def test_a_default_that_differs_from_megatrons_is_pointed_out(check):
 
 @pytest.mark.public_data
 def test_every_rl_and_inference_flag_of_megatron_lm_is_known(check):
-    listed = json.loads(Path(os.environ["PUBLIC_DATA"], "..", "upstream", "rl_and_inference_flags.json").read_text())
+    training = Path(os.environ["MEGATRON_SOURCE"], "megatron", "training")
+    listed = rl_flags(training) | inference_flags(training)
     assert len(listed) > 100
     for flag, words in listed.items():
         error = check(CASE, flag, *words, status=None).err
