@@ -11,7 +11,7 @@
 #include <initializer_list>
 #include <type_traits>
 #include <utility>
-#ifdef __AVX512BF16__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -60,7 +60,21 @@ INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size most(Size a, Size b) { return a > b ? a : b; }
 INLINE Size round_up(Size n, Size unit) { return (n + unit - 1) / unit * unit; }
 INLINE Vector splat(float x) { return x - Vector{}; }
+
+// GCC makes several instructions of the portable forms. `larger` and `smaller` give b where either is NaN.
+#if defined(__AVX512F__)
+INLINE Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return _mm512_min_ps(a, b); }
+INLINE Bits widen(HalfBits bits) { return (Bits)_mm512_cvtepu16_epi32((__m256i)bits); }
+#elif defined(__AVX2__)
+INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
+INLINE Bits widen(HalfBits bits) { return (Bits)_mm256_cvtepu16_epi32((__m128i)bits); }
+#else
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+INLINE Bits widen(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
+#endif
 
 INLINE Integers lane_numbers() {
     Integers numbers;
@@ -91,31 +105,48 @@ INLINE Vector multiply_add(Bits a, Bits b, Vector c) {
 }
 
 // Loads and stores take the number of values that remain, and touch no more than those.
-template <class V, class T>
-INLINE V read_lanes(const T* from, Size count) {
+#ifdef __AVX512F__
+INLINE __mmask16 first_lanes(Size count) { return (1 << count) - 1; }
+template <class V>
+INLINE V read_part(const void* from, Size count) {
+    if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi32(first_lanes(count), from);
+    else return (V)_mm256_maskz_loadu_epi16(first_lanes(count), from);
+}
+template <class V>
+INLINE void write_part(void* to, V lanes, Size count) {
+    if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi32(to, first_lanes(count), (__m512i)lanes);
+    else _mm256_mask_storeu_epi16(to, first_lanes(count), (__m256i)lanes);
+}
+#else
+template <class V>
+INLINE V read_part(const void* from, Size count) {
     V lanes = {};
-    if (__builtin_expect(count >= LANES, 1)) {
-        V whole;
-        memcpy(&whole, from, sizeof whole);
-        return whole;
-    }
-    memcpy(&lanes, from, count * sizeof(T));
+    memcpy(&lanes, from, count * sizeof(V) / LANES);
     return lanes;
 }
+template <class V>
+INLINE void write_part(void* to, V lanes, Size count) {
+    memcpy(to, &lanes, count * sizeof(V) / LANES);
+}
+#endif
 
-template <class V, class T>
-INLINE void write_lanes(T* to, V lanes, Size count) {
-    if (__builtin_expect(count >= LANES, 1)) {
-        memcpy(to, &lanes, sizeof lanes);
-    } else {
-        V part = lanes;
-        memcpy(to, &part, count * sizeof(T));
-    }
+template <class V>
+INLINE V read_lanes(const void* from, Size count) {
+    if (__builtin_expect(count < LANES, 0)) return read_part<V>(from, count);
+    V whole;
+    memcpy(&whole, from, sizeof whole);
+    return whole;
+}
+
+template <class V>
+INLINE void write_lanes(void* to, V lanes, Size count) {
+    if (__builtin_expect(count < LANES, 0)) write_part(to, lanes, count);
+    else memcpy(to, &lanes, sizeof lanes);
 }
 
 INLINE Vector load(const float* from, Size count = LANES) { return read_lanes<Vector>(from, count); }
 INLINE Vector load(const Bf16* from, Size count = LANES) {
-    return (Vector)(__builtin_convertvector(read_lanes<HalfBits>(from, count), Bits) << 16);
+    return (Vector)(widen(read_lanes<HalfBits>(from, count)) << 16);
 }
 INLINE Bits load(const Pair* from) { return read_lanes<Bits>(from, LANES); }
 INLINE void store(float* to, Vector values, Size count = LANES) { write_lanes(to, values, count); }
@@ -159,7 +190,7 @@ INLINE float largest_of(const T* values, Size count) {
 // e^x to fp32 precision, as 2^n times a Taylor polynomial of the rest. Exactly 0 below -80; NaN stays NaN.
 INLINE Vector exponential(Vector x) {
     const float rounding = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-    Vector bounded = x > 88.f ? splat(88.f) : larger(splat(-80.f), x);
+    Vector bounded = smaller(splat(88.f), larger(splat(-80.f), x));
     Vector shifted = multiply_add(bounded, splat(1.44269504f), splat(rounding)), n = shifted - rounding;
     Vector rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), bounded));
     Vector sum = splat(1.f / 5040);
