@@ -56,7 +56,7 @@ public:
 
 // C = A B, or C += A B. A may have any strides. Each element is one chain of multiply-adds in the order of the
 // inner index, so a row's result does not depend on which other rows are computed with it.
-template <class T>
+template <class T, bool PREFETCHES_NEXT_B = false>
 struct Product {
     using Left = std::conditional_t<std::is_same_v<T, Pair>, Pair, float>;
     const Left* a;
@@ -71,6 +71,7 @@ struct Product {
     // row.
     const char* ahead = nullptr;
     Size ahead_step = 0, ahead_run = INT64_MAX, ahead_row = 0;
+    Size to_next_b = 0;  // or else a later B of the same shape, each line as this one's is read
 
     void run(Size rows, Size vectors) const {
         for (Size vector = 0, width; vector < vectors; vector += width) {
@@ -100,9 +101,13 @@ struct Product {
             const char* next = row_ahead;
             for (Size k = least(rest, ahead_run); k > 0; k--, left += a_inner, right += b_inner, next += ahead_step) {
                 decltype(load(right)) columns[VECTORS];
-                __builtin_prefetch(next, 0, 2);
+                if (!PREFETCHES_NEXT_B) __builtin_prefetch(next, 0, 2);
 #pragma GCC unroll 3
-                for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
+                for (int v = 0; v < VECTORS; v++) {
+                    if (PREFETCHES_NEXT_B && v * LANES * sizeof(T) % LINE == 0)
+                        __builtin_prefetch(right + v * LANES + to_next_b, 0, 2);
+                    columns[v] = load(right + v * LANES);
+                }
 #pragma GCC unroll 8
                 for (int r = 0; r < ROWS; r++) {
                     auto factor = splat(left[r * a_row]);

@@ -37,6 +37,34 @@ static Size plan_visits(Visit* visits, const Paged& cache, const AttentionOption
     return count;
 }
 
+// Multiplies by the visits' keys and then by their values, while later blocks arrive from memory. Each tile of rows
+// asks for one more block, so those that many tokens share gain a lead for those that they do not.
+class BlockProducts {
+    static constexpr Size MOST_LEAD = 1 << 17;  // elements, which stay in the L2 cache
+    const Paged& cache;
+    const Visit* visits;
+    Size count, turn = 0, asked = 0;
+
+    const Element* block(Size index) const {
+        return index < count ? cache.keys + visits[index].offset : cache.values + visits[index - count].offset;
+    }
+
+public:
+    BlockProducts(const Paged& cache, const Visit* visits, Size count) : cache(cache), visits(visits), count(count) {
+        while (asked < 2) Lookahead(block(asked++), 1, 0, cache.block_size * cache.head_dim).fetch_all();
+    }
+
+    void run(Product<Element, true> product, Size rows, Size vectors) {
+        for (; rows > 0; rows -= TILE_ROWS) {
+            const bool asks = asked < 2 * count && (asked - turn) * cache.block_size * cache.head_dim <= MOST_LEAD;
+            product.to_next_b = asks ? block(asked++) - block(turn) : 0;
+            product.run(least(rows, TILE_ROWS), vectors);
+            product.a += TILE_ROWS * product.a_row, product.c += TILE_ROWS * product.c_row;
+        }
+        turn++;
+    }
+};
+
 // Turns the scores of slots [skipped, length) into weights, zeroes the rest up to `end`, and returns what divides them.
 INLINE float weigh(float* weights, Size skipped, Size length, Size end, float scale, const Element* sink) {
     for (Size i = 0; i < skipped; i++) weights[i] = -INFINITY;
@@ -69,26 +97,15 @@ static void attend(Element* out, const Element* query, const Paged& cache, const
     auto head_of = [&](Size row) { return kv_head * group + row % group; };
     auto place = [&](Size row) { return (token_of(row) * cache.heads + head_of(row)) * head_dim; };
 
-    // Keys and then values come from memory, so they are asked for two blocks before their turn.
-    auto block_after = [&](Size turn) {
-        turn = least(turn + 2, 2 * visit_count - 1);
-        return turn < visit_count ? cache.keys + visits[turn].offset : cache.values + visits[turn - visit_count].offset;
-    };
-
+    BlockProducts products(cache, visits, visit_count);
     for (Size row = 0; row < rows; row++) convert(queries + row * head_dim, query + place(row), head_dim);
     for (Size i = 0; i < visit_count; i++) {
         const Visit& visit = visits[i];
         const Size row = visit.first * group;
-        Product<Element> product{queries + row * head_dim,
-                                 head_dim,
-                                 1,
-                                 cache.keys + visit.offset,
-                                 block_size,
-                                 scores + row * stride + (visit.position - origin),
-                                 stride,
-                                 head_dim};
-        product.ahead = (const char*)block_after(i), product.ahead_step = block_size * sizeof(Element);
-        product.run(visit.count * group, round_up(visit.slots, LANES) / LANES);
+        float* own_scores = scores + row * stride + (visit.position - origin);
+        products.run(
+            {queries + row * head_dim, head_dim, 1, cache.keys + visit.offset, block_size, own_scores, stride, head_dim},
+            visit.count * group, round_up(visit.slots, LANES) / LANES);
     }
     for (Size row = 0; row < rows; row++) {
         const Size position = cache.positions[token_of(row)], oldest = options.oldest_seen_from(position);
@@ -107,17 +124,9 @@ static void attend(Element* out, const Element* query, const Paged& cache, const
                 memcpy((Element*)padded.values + slot * width, values + slot * head_dim, head_dim * sizeof(Element));
             values = (Element*)padded.values;
         }
-        Lookahead(block_after(visit_count + i), 1, 0, block_size * head_dim).fetch_all();
-        Product<Element>{scores + row * stride + (visit.position - origin),
-                         stride,
-                         1,
-                         values,
-                         width,
-                         sums + row * width,
-                         width,
-                         visit.slots,
-                         true}
-            .run(visit.count * group, width / LANES);
+        const float* weights = scores + row * stride + (visit.position - origin);
+        products.run({weights, stride, 1, values, width, sums + row * width, width, visit.slots, true},
+                     visit.count * group, width / LANES);
     }
     for (Size row = 0; row < rows; row++) {
         const Size gate = token_of(row) * options.gate_token_stride + head_of(row) * options.gate_head_stride;
