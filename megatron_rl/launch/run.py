@@ -1,5 +1,6 @@
 """Brings a run's processes up in the order that finds mistakes soonest, and takes them all down again."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -128,6 +129,8 @@ def _lead(folder: RunFolder, display: Display, stop: StopRequest, cleanup: ExitS
         stop.at_once = not config.checkpoint.every
         export_best = partial(ending.export_best, trainer, model_files, folder, monitors)
         loop = Loop(config, schedule, rollouts, trainer, sink, folder, monitors, supervision, stop, start, export_best)
+        gc.freeze()  # a full collection over torch's and Megatron's objects would pause a step
+        cleanup.callback(gc.unfreeze)
         try:
             outcome = loop.run(on_step)
             write_outcome(folder.path, outcome)

@@ -21,6 +21,7 @@ _OVERHEAD = {"cpu": {"trainer": 0.45, "engine": 0.2, "others": 0.45}, "cuda": {"
 _CPU_MICRO_BATCH = 1152  # what fits the processor's caches
 _EFFICIENT_MICRO_BATCH, _LARGEST_MICRO_BATCH = 8192, 16384
 _SMALLEST_MICRO_BATCH = 1024  # that the plan picks by itself
+_WORTH_KEEPING = 0.1  # of the update's tensors: the most that a CPU's cache may add by staying
 _FRAGMENTATION = 1.15  # micro-batches vary in size, which leaves holes in CUDA's allocator
 
 Parts = dict[str, float]
@@ -36,6 +37,7 @@ class MemoryPlan:
     frees_frozen_weights: bool = False  # the trainer's, between updates
     fills_micro_batches: bool = False  # even where a step is expected to be smaller than one
     keeps_gradients: bool = False  # between updates, though trainer and engine take turns
+    keeps_cache: bool = False  # likewise the KV cache during updates, and the logits' buffer between them
 
     @property
     def on_gpu(self) -> bool:
@@ -56,6 +58,10 @@ class MemoryPlan:
         return self.takes_turns and not self.keeps_gradients
 
     @property
+    def releases_cache(self) -> bool:
+        return self.takes_turns and not self.keeps_cache
+
+    @property
     def full_replies(self) -> int:
         """That one engine's cache holds at once."""
         return self.sizes.engine_cache.sequences(int(self.cache), self.sizes.longest_episode)
@@ -68,7 +74,7 @@ class MemoryPlan:
     def release(self) -> Release | None:
         """What the engines do before each update. A CPU maps the cache's pages as it uses them, and can serve on."""
         frees = self.frees_engine_weights
-        return Release(weights=frees, pause=frees or self.on_gpu) if self.takes_turns else None
+        return Release(weights=frees, pause=frees or self.on_gpu) if self.releases_cache else None
 
     @property
     def cache_budget(self) -> CacheBudget:
@@ -106,15 +112,17 @@ class MemoryPlan:
             return parts | {
                 "gradients": max(building - parts["optimizer"] - parts["reference weights"] - parts["teacher"], 0)
             }
+        tokens = min(
+            self.micro_batch_tokens, self.micro_batch_tokens if self.fills_micro_batches else sizes.step_tokens
+        )
         if phase == "update" or (config.rollout.lag and phase == "rollout"):
-            tokens = (
-                self.micro_batch_tokens if self.fills_micro_batches else min(self.micro_batch_tokens, sizes.step_tokens)
-            )
             passes = (sizes.activations(tokens) + sizes.prefix_cache(tokens)) * (_FRAGMENTATION if self.on_gpu else 1)
             working = max(passes, sizes.optimizer_chunk * offloaded) + sizes.logits(tokens) + sizes.step_data
             parts |= {"gradients": sizes.gradients, "activations": working}
         elif not self.releases_gradients:
             parts["gradients"] = sizes.gradients
+            if self.keeps_cache:
+                parts["activations"] = sizes.logits(tokens)
         # The export gathers them while the cache is there. It never meets the activations.
         if phase == "refit" or (phase == "rollout" and self.on_gpu and "activations" not in parts):
             parts["gathered weights"] = sizes.gathered
@@ -127,7 +135,7 @@ class MemoryPlan:
         parts = {OVERHEAD: _OVERHEAD[sizes.device_type]["engine"] * GIB}
         if phase != "start" and not (phase == "update" and self.frees_engine_weights):  # it loads after the trainer
             parts["engine weights"] = sizes.engine_weights + sizes.adapter * (phase == "refit")
-        if phase == "start" or (self.takes_turns and phase in ("update", "refit")):
+        if phase == "start" or (self.releases_cache and phase in ("update", "refit")):
             return parts
         engines = engines_per_host(config, self.on_gpu) * host_count(config)
         prompts = config.rollout.prompts_per_step
@@ -187,10 +195,20 @@ def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
         # A plan that does not fit may still run, since replies are seldom of full length.
         fallback = max(DEFAULT_MEMORY_SHARE * (capacity - sizes.engine_weights), plan.cache)
         plan = replace(plan, cache=rest if rest >= plan.cache else fallback)
-    if not plan.on_gpu:  # mapping their pages again costs time, so they stay where that does not raise the peak
-        keeping = replace(plan, keeps_gradients=True)
-        plan = keeping if max(map(keeping.peak, PHASES)) <= plan.peak("update") else plan
-    return plan
+    return plan if plan.on_gpu else _keeping_pages(plan)
+
+
+def _keeping_pages(plan: MemoryPlan) -> MemoryPlan:
+    """Mapping pages again costs a CPU time. Gradients stay if the peak is no higher, and the cache if it is little."""
+    peak, gradients = plan.peak("update"), replace(plan, keeps_gradients=True)
+    everything = replace(gradients, keeps_cache=True)
+    added, tensors = max(map(everything.peak, PHASES)) - peak, peak - plan.parts("update")[OVERHEAD]
+    # Longer episodes than planned can fill every engine's cache.
+    full_caches = plan.cache * engines_per_host(plan.sizes.config, on_gpus=False) * plan.sizes.config.inference.tensor
+    has_room = not (plan.frees_engine_weights or plan.frees_frozen_weights) and peak + full_caches <= plan.capacity
+    if plan.takes_turns and has_room and added <= _WORTH_KEEPING * tensors:
+        return everything
+    return gradients if max(map(gradients.peak, PHASES)) <= peak else plan
 
 
 def _crowds_the_cache(plan: MemoryPlan) -> bool:

@@ -47,7 +47,8 @@ class Learner:
         self._skipped_in_a_row = 0
         self._begun: tuple[int, Share, StepLoss] | None = None
         shape, teacher = Architecture.read(model_folder), Architecture.read(teacher_folder) if teacher_folder else None
-        self._budget = plan_for(config, shape, device, dtype, teacher).micro_batch_tokens
+        memory = plan_for(config, shape, device, dtype, teacher)
+        self._budget, self._keeps_logits = memory.micro_batch_tokens, memory.keeps_cache
         model = self._load(model_folder)
         if lora := config.lora:
             targets = choose_targets(shape, lora.targets)
@@ -114,7 +115,8 @@ class Learner:
             loss.start_optimizer_step()
             self._compute_gradients(part, loss.loss, check)
             norms.append(self._apply_gradients(step, learning_rate))
-        self.policy.model.vocabulary.release()  # the engine needs room for its KV cache again
+        if not self._keeps_logits:
+            self.policy.model.vocabulary.release()  # the engine needs room for its KV cache again
 
         applied = [norm for norm in norms if math.isfinite(norm)]
         return loss.metrics(self._forwarded_tokens(share), len(norms)) | {
