@@ -1,5 +1,7 @@
 """SwiGLU and its variants on a CPU, through gate.h."""
 
+import math
+
 import torch
 
 from rl_base.kernels.gate.fused import FusedGate
@@ -13,13 +15,15 @@ class CpuGate(FusedGate):
     library: Library
 
     def swiglu_forward(self, gate_up: torch.Tensor, activation: Activation = SILU) -> torch.Tensor:
-        output = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
-        self.library("swiglu", output, gate_up, *output.flatten(0, -2).shape, *_arguments(activation))
+        *rows, both = gate_up.shape
+        output = gate_up.new_empty(*rows, both // 2)
+        self.library("swiglu", output, gate_up, math.prod(rows), both // 2, *_arguments(activation))
         return output
 
     def swiglu_backward(self, gate_up: torch.Tensor, grad_output: torch.Tensor, activation: Activation) -> torch.Tensor:
-        grad_gate_up, (rows, width) = torch.empty_like(gate_up), grad_output.flatten(0, -2).shape
-        self.library("swiglu_backward", grad_gate_up, grad_output, gate_up, rows, width, *_arguments(activation))
+        grad_gate_up, (*rows, width) = torch.empty_like(gate_up), grad_output.shape
+        sizes = (math.prod(rows), width)
+        self.library("swiglu_backward", grad_gate_up, grad_output, gate_up, *sizes, *_arguments(activation))
         return grad_gate_up
 
     def sigmoid(self, logits: torch.Tensor) -> torch.Tensor:

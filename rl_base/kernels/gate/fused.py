@@ -9,6 +9,8 @@ from rl_base.kernels.gate.reference import SILU, Activation, Gate
 
 class FusedGate(Gate):
     def swiglu(self, gate_up: torch.Tensor, activation: Activation = SILU) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return self.swiglu_forward(gate_up.contiguous(), activation)
         return _SwiGlu.apply(self, gate_up.contiguous(), activation)
 
     def swiglu_backward(self, gate_up: torch.Tensor, grad_output: torch.Tensor, activation: Activation) -> torch.Tensor:

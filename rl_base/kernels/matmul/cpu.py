@@ -1,5 +1,7 @@
 """Matrix products on a CPU: the engine's through panels.h, the trainer's through matmul.h, or both through oneDNN."""
 
+import math
+
 import torch
 
 from rl_base.kernels.matmul.layouts import OneDnnMatrix, PanelMatrix
@@ -19,7 +21,7 @@ class CpuMatmul(Matmul):
         if has_matrix_units(a.dtype):
             return super().matmul(a, b, out)
         out = a.new_empty(*a.shape[:-1], b.shape[1]) if out is None else out
-        self._multiply(out if len(b) else out.zero_(), None, None, a.flatten(0, -2), b)
+        self._multiply(out if b.shape[0] else out.zero_(), None, None, a, b)
         return out
 
     def add_matmul(self, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -42,8 +44,15 @@ class CpuMatmul(Matmul):
         a: torch.Tensor,
         b: torch.Tensor,
     ) -> None:
-        if a.shape[1] != len(b):
+        """Python finds the caches cold after each kernel, where a call into torch takes tens of microseconds."""
+        (*outer, inner), (b_inner, columns) = a.shape, b.shape
+        if inner != b_inner:
             raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")
-        a, b = (factor if 1 in factor.stride() else factor.contiguous() for factor in (a, b))
-        if a.numel() and b.numel():
-            self.library("matmul", out, addend, total, a, *a.stride(), b, *b.stride(), len(a), b.shape[1], len(b))
+        if (rows := math.prod(outer)) and inner and columns:
+            self.library("matmul", out, addend, total, *_factor(a, inner), *_factor(b, columns), rows, columns, inner)
+
+
+def _factor(values: torch.Tensor, width: int) -> tuple[torch.Tensor, int, int]:
+    """With the steps between its rows and its columns, of which one is 1. All dimensions but the last are rows."""
+    steps = values.stride()
+    return (values, steps[0], steps[1]) if len(steps) == 2 and 1 in steps else (values.contiguous(), width, 1)

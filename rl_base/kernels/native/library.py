@@ -80,6 +80,7 @@ def supported_instruction_sets() -> list[str]:
     return names[names.index(capability) :] if capability in names else names[-1:]
 
 
+@functools.cache
 def has_matrix_units(dtype: torch.dtype) -> bool:
     """Intel's AMX, which oneDNN uses and which no vector code can match."""
     return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))

@@ -12,7 +12,8 @@ class CpuNorm(Norm):
     library: Library
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float, zero_centred: bool = False) -> torch.Tensor:
-        return _RmsNorm.apply(self.library, x.contiguous(), weight, float(eps), float(zero_centred))
+        normalize = _RmsNorm.apply if torch.is_grad_enabled() else _normalize
+        return normalize(self.library, x.contiguous(), weight, float(eps), float(zero_centred))
 
     def add_rms_norm(
         self,
@@ -32,18 +33,25 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, library: Library, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
     ) -> torch.Tensor:
-        output = torch.empty_like(x)
-        library("add_rms_norm", output, x, None, weight, x.numel() // len(weight), len(weight), eps, offset)
         ctx.save_for_backward(x, weight)
         ctx.library, ctx.constants = library, (eps, offset)
-        return output
+        return _normalize(library, x, weight, eps, offset)
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight = torch.empty_like(x), torch.zeros(64, len(weight))
-        sizes = (x.numel() // len(weight), len(weight), len(grad_weight))
-        ctx.library(
-            "rms_norm_backward", grad_x, grad_weight, grad_output.contiguous(), x, weight, *sizes, *ctx.constants
-        )
-        return None, grad_x, grad_weight.sum(0).to(weight.dtype), None, None
+        grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+        known = (grad_output.contiguous(), x, weight, *_rows_and_width(x, weight))
+        ctx.library("rms_norm_backward", grad_x, grad_weight, *known, *ctx.constants)
+        return None, grad_x, grad_weight, None, None
+
+
+def _normalize(library: Library, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
+    output = torch.empty_like(x)
+    library("add_rms_norm", output, x, None, weight, *_rows_and_width(x, weight), eps, offset)
+    return output
+
+
+def _rows_and_width(x: torch.Tensor, weight: torch.Tensor) -> tuple[int, int]:
+    [width] = weight.shape
+    return x.numel() // width, width

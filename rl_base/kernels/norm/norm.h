@@ -52,13 +52,21 @@ INLINE void normalize_backward(Element* grad_x, float* grad_weight, const From* 
     }
 }
 
-// `grad_weight` is [parts, width] and zero: each part sums its own rows, so that the order of additions is fixed.
-TRAINER_KERNEL void rms_norm_backward(Element* grad_x, float* grad_weight, const Element* grad_out, const Element* x,
-                                      const Element* weight, Size rows, Size width, Size parts, double eps,
-                                      double offset) {
+TRAINER_KERNEL void rms_norm_backward(Element* grad_x, Element* grad_weight, const Element* grad_out, const Element* x,
+                                      const Element* weight, Size rows, Size width, double eps, double offset) {
+    // Each part sums its own rows, so that the order of additions is the same for any number of threads.
+    const Size parts = least(rows / 64 + 1, 64), stride = round_up(width, LANES);
+    const Scratch sums(parts * stride);
 #pragma omp parallel for
-    for (Size part = 0; part < parts; part++)
+    for (Size part = 0; part < parts; part++) {
+        memset(sums + part * stride, 0, stride * sizeof(float));
         for (Size row = rows * part / parts; row < rows * (part + 1) / parts; row++)
-            normalize_backward(grad_x + row * width, grad_weight + part * width, grad_out + row * width,
-                               x + row * width, weight, width, eps, offset);
+            normalize_backward(grad_x + row * width, sums + part * stride, grad_out + row * width, x + row * width,
+                               weight, width, eps, offset);
+    }
+    for (Size i = 0; i < width; i += LANES) {
+        Vector total = {};
+        for (Size part = 0; part < parts; part++) total += load(sums + part * stride + i);
+        store(grad_weight + i, total, width - i);
+    }
 }
