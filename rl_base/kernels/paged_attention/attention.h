@@ -103,9 +103,9 @@ static void attend(Element* out, const Element* query, const Paged& cache, const
         const Visit& visit = visits[i];
         const Size row = visit.first * group;
         float* own_scores = scores + row * stride + (visit.position - origin);
-        products.run(
-            {queries + row * head_dim, head_dim, 1, cache.keys + visit.offset, block_size, own_scores, stride, head_dim},
-            visit.count * group, round_up(visit.slots, LANES) / LANES);
+        const Element* keys = cache.keys + visit.offset;
+        products.run({queries + row * head_dim, head_dim, 1, keys, block_size, own_scores, stride, head_dim},
+                     visit.count * group, round_up(visit.slots, LANES) / LANES);
     }
     for (Size row = 0; row < rows; row++) {
         const Size position = cache.positions[token_of(row)], oldest = options.oldest_seen_from(position);

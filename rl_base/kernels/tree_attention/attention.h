@@ -25,6 +25,17 @@ INLINE const Word* rows_to_words(void* to, const float* from, Size count, Size w
     return (const Word*)to;
 }
 
+// What a later task reads or writes. It is asked for a line at a time, since a burst would stall the arithmetic.
+template <int COUNT>
+struct LinesAhead {
+    Lookahead parts[COUNT];
+    int part = 0;
+
+    void fetch() {
+        if (part < COUNT) parts[part].fetch(1), part += !parts[part].rows;
+    }
+};
+
 // The factors of its products are rounded to Element, as in FlashAttention; sums and the softmax are fp32.
 struct Tree {
     enum Kind { QUERY, KEY };
@@ -84,10 +95,21 @@ struct Tree {
     }
 
     Size tiles() const { return round_up(nodes - prefix, QUERIES) / QUERIES; }
-    Size kv_head(Size head) const { return head / (heads / kv_heads); }
+    // A task is one head of one tile. Those that read the same keys and values follow each other.
+    Size head_of(Size task) const { return task / (tiles() * group()) * group() + task % group(); }
+    Size first_of(Size task) const { return prefix + task / group() % tiles() * QUERIES; }
+    Size group() const { return heads / kv_heads; }
+    Size kv_head(Size head) const { return head / group(); }
     Size output_at(Size node, Size head) const { return ((node - prefix) * heads + head) * head_dim; }
     Size query_at(Size node, Size head) const {
         return ((node - prefix) * (heads + 2 * kv_heads) + head + 2 * kv_head(head)) * head_dim;
+    }
+
+    // Where a task's head is, among the projections or else among the outputs.
+    Lookahead rows_of(const Element* values, Size task, bool is_query) const {
+        const Size first = first_of(task), head = head_of(task);
+        return Lookahead(values + (is_query ? query_at(first, head) : output_at(first, head)),
+                         least(QUERIES, nodes - first), (is_query ? heads + 2 * kv_heads : heads) * head_dim, head_dim);
     }
 
     // A node's key, or its gradient. The value follows it.
@@ -162,7 +184,6 @@ struct Tree {
         const Size stride = (is_query ? heads + 2 * kv_heads : heads) * head_dim;
         const Element* in = from + (is_query ? query_at(first, head) : output_at(first, head));
         for (Size node = first; node < least(first + QUERIES, nodes); node++, in += stride) {
-            Lookahead(in + QUERIES * stride, 1, 0, head_dim).fetch_all();  // for the next tile
             if (is_query) prepare(rows + (node - first) * width, in, QUERY, node);
             else convert(rows + (node - first) * width, in, head_dim);
         }
@@ -216,52 +237,55 @@ TRAINER_KERNEL void tree_attention(Element* out, float* normalizers, OPTIONAL co
                                    Size kv_heads, Size head_dim, Size rotary_dim) {
     const Tree tree(qkv, prefix_kv, qk_norm, rotations, ends, positions, eps, norm_offset, scale, window, nodes, prefix,
                     heads, kv_heads, head_dim, rotary_dim, false);
+    const Size tasks = heads * tree.tiles();
+    const Shares shares(tasks);
 #pragma omp parallel
     {
         Scratch rows(QUERIES * tree.width), queries(tree.width * QUERIES), sums(tree.width * QUERIES),
             scores(KEYS * QUERIES);
-#pragma omp for collapse(2) schedule(dynamic, 4)
-        for (Size head = 0; head < heads; head++)
-            for (Size first = prefix; first < nodes; first += QUERIES) {
-                const Size base = tree.kv_head(head) * nodes;
-                Vector peaks[QUERY_VECTORS], totals[QUERY_VECTORS];
-                for (Vector& peak : peaks) peak = splat(sinks ? load(sinks + head, 1)[0] : -1e30f);
-                for (Vector& total : totals) total = splat(sinks ? 1.f : 0.f);
-                tree.gather(rows, queries, qkv, head, first, true);
-                memset(sums, 0, head_dim * QUERIES * sizeof(float));
-                tree.for_visible_runs(first, [&](Size start, Size count) {
-                    tree.dot(scores, tree.keys + (base + start) * tree.width, count, queries);
-                    tree.apply_window(scores, start, count, first);
-                    for (Size v = 0; v < QUERY_VECTORS; v++) {
-                        float* column = scores + v * LANES;
-                        Vector peak = peaks[v];
-                        for (Size k = 0; k < count; k++) {
-                            Vector score = tree.masked(load(column + k * QUERIES), start + k, first + v * LANES);
-                            store(column + k * QUERIES, score);
-                            peak = larger(score, peak);
-                        }
-                        Vector shrink = exponential(peaks[v] - peak), total = totals[v] * shrink;
-                        for (Size k = 0; k < count; k++) {
-                            Vector weight = exponential(load(column + k * QUERIES) - peak);
-                            store(column + k * QUERIES, weight);
-                            total += weight;
-                        }
-                        for (float* sum = sums + v * LANES; sum < sums + head_dim * QUERIES; sum += QUERIES)
-                            store(sum, load(sum) * shrink);
-                        peaks[v] = peak, totals[v] = total;
+        shares.take([&](Size task, Size direction) {
+            const Size head = tree.head_of(task), first = tree.first_of(task), base = tree.kv_head(head) * nodes;
+            const Size later = (task + direction + tasks) % tasks;
+            LinesAhead<2> next{{tree.rows_of(out, task, false), tree.rows_of(qkv, later, true)}};
+            Vector peaks[QUERY_VECTORS], totals[QUERY_VECTORS];
+            for (Vector& peak : peaks) peak = splat(sinks ? load(sinks + head, 1)[0] : -1e30f);
+            for (Vector& total : totals) total = splat(sinks ? 1.f : 0.f);
+            tree.gather(rows, queries, qkv, head, first, true);
+            memset(sums, 0, head_dim * QUERIES * sizeof(float));
+            tree.for_visible_runs(first, [&](Size start, Size count) {
+                tree.dot(scores, tree.keys + (base + start) * tree.width, count, queries);
+                tree.apply_window(scores, start, count, first);
+                for (Size v = 0; v < QUERY_VECTORS; v++) {
+                    float* column = scores + v * LANES;
+                    Vector peak = peaks[v];
+                    for (Size k = 0; k < count; k++) {
+                        Vector score = tree.masked(load(column + k * QUERIES), start + k, first + v * LANES);
+                        store(column + k * QUERIES, score);
+                        peak = larger(score, peak);
                     }
-                    tree.add_to_queries(sums, scores, base + start, count);
-                });
-                tree.to_rows(rows, sums);
-                for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
-                    const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
-                    for (Size d = 0; d < head_dim; d += LANES)
-                        store(out + tree.output_at(first + q, head) + d, load(rows + q * tree.width + d) * inverse,
-                              head_dim - d);
-                    normalizers[head * (nodes - prefix) + first - prefix + q] =
-                        peaks[q / LANES][q % LANES] + logf(total);
+                    Vector shrink = exponential(peaks[v] - peak), total = totals[v] * shrink;
+                    for (Size k = 0; k < count; k++) {
+                        next.fetch();
+                        Vector weight = exponential(load(column + k * QUERIES) - peak);
+                        store(column + k * QUERIES, weight);
+                        total += weight;
+                    }
+                    for (float* sum = sums + v * LANES; sum < sums + head_dim * QUERIES; sum += QUERIES)
+                        store(sum, load(sum) * shrink);
+                    peaks[v] = peak, totals[v] = total;
                 }
+                tree.add_to_queries(sums, scores, base + start, count);
+            });
+            tree.to_rows(rows, sums);
+            for (Size q = 0; q < least(QUERIES, nodes - first); q++) {
+                const float total = totals[q / LANES][q % LANES], inverse = 1 / total;
+                for (Size d = 0; d < head_dim; d += LANES)
+                    store(out + tree.output_at(first + q, head) + d, load(rows + q * tree.width + d) * inverse,
+                          head_dim - d);
+                normalizers[head * (nodes - prefix) + first - prefix + q] =
+                    peaks[q / LANES][q % LANES] + logf(total);
             }
+        });
     }
 }
 
@@ -288,7 +312,7 @@ TRAINER_KERNEL void tree_attention_backward(Element* grad_qkv, Element* grad_pre
     for (Size thread = 0; thread < threads; thread++) {
         const Size begin = tasks * thread / threads, end = tasks * (thread + 1) / threads;
         Share& share =
-            shares[thread] = {tree.kv_head(begin / tree.tiles()), tree.kv_head((end - 1) / tree.tiles()), nullptr};
+            shares[thread] = {tree.kv_head(tree.head_of(begin)), tree.kv_head(tree.head_of(end - 1)), nullptr};
         share.sums = (float*)calloc((share.last_kv_head - share.first_kv_head + 1) * 2 * nodes * width, sizeof(float));
         if (!share.sums) abort();
         Scratch query_rows(QUERIES * width), queries(width * QUERIES), grad_rows(QUERIES * width),
@@ -296,8 +320,7 @@ TRAINER_KERNEL void tree_attention_backward(Element* grad_qkv, Element* grad_pre
         Scratch sums(width * QUERIES), weights(KEYS * QUERIES), grad_scores(KEYS * QUERIES), normalizer(QUERIES),
             delta(QUERIES);
         for (Size task = begin; task < end; task++) {
-            const Size head = task / tree.tiles(), first = prefix + task % tree.tiles() * QUERIES,
-                       base = tree.kv_head(head) * nodes;
+            const Size head = tree.head_of(task), first = tree.first_of(task), base = tree.kv_head(head) * nodes;
             float* grad_keys = share.sums + (tree.kv_head(head) - share.first_kv_head) * 2 * nodes * width;
             tree.gather(query_rows, queries, qkv, head, first, true);
             tree.gather(grad_rows, grad_columns, grad_out, head, first, false);
@@ -311,12 +334,16 @@ TRAINER_KERNEL void tree_attention_backward(Element* grad_qkv, Element* grad_pre
             }
             convert(deltas + head * (nodes - prefix) + first - prefix, delta.values, least(QUERIES, nodes - first));
             memset(sums, 0, head_dim * QUERIES * sizeof(float));
+            const Size later = least(task + 1, end - 1);
+            LinesAhead<4> next{{tree.rows_of(grad_qkv, task, true), tree.rows_of(qkv, later, true),
+                                tree.rows_of(grad_out, later, false), tree.rows_of(out, later, false)}};
             tree.for_visible_runs(first, [&](Size start, Size count) {
                 tree.dot(weights, tree.keys + (base + start) * width, count, queries);
                 tree.apply_window(weights, start, count, first);
                 tree.dot(grad_scores, tree.values + (base + start) * width, count, grad_columns);
                 for (Size k = 0; k < count; k++)
                     for (Size q = 0, at = k * QUERIES; q < QUERIES; q += LANES, at += LANES) {
+                        next.fetch();
                         Vector weight =
                             exponential(tree.masked(load(weights + at), start + k, first + q) - load(normalizer + q));
                         store(weights + at, weight);
