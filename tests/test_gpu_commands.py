@@ -137,6 +137,7 @@ def test_the_roofline_reads_the_weights_once_a_step_and_a_shared_prompt_once(tin
     )
 
 
+@pytest.mark.other_programs
 def test_the_bench_gives_every_figure_in_its_cpu_mode(tmp_path):
     result = command("bench", "--cpu", f"--logs={tmp_path}", "--seconds=1000")
     assert result.returncode == 0, (tmp_path / "gpu-bench.log").read_text()

@@ -10,7 +10,8 @@ from inference_server.engine.scheduler import Scheduler
 from megatron_rl.cli import main
 from megatron_rl.config import load_config
 from megatron_rl.memory.advice import fewest_gpus
-from megatron_rl.memory.plan import PHASES, plan_memory
+from megatron_rl.memory.plan import PHASES, divide, plan_memory
+from megatron_rl.memory.sizes import Sizes
 from megatron_rl.memory.summary import disk, host_memory, shortfall
 from rl_base.devices.memory import GIB
 from rl_base.models.architecture import Architecture
@@ -117,6 +118,20 @@ def test_at_lag_0_the_phases_take_turns_and_the_cache_gets_the_rest():
     assert found.release.pause
     assert not found.release.weights
     assert plan("qwen3_8b", gib=62).release.weights
+
+
+@pytest.mark.parametrize(
+    ("gib", "prompts", "keeps"),
+    [(256, 1, True), (256, 64, False), (85, 1, False)],
+    ids=["small", "large beside the update", "no room for it to fill"],
+)
+def test_a_cpu_keeps_its_cache_through_an_update_where_that_adds_little(gib, prompts, keeps):
+    overrides = (*PLAIN, f"rollout.prompts_per_step={prompts}", "rollout.max_tokens=512")
+    config = load_config(ROOT / "examples/scaling/qwen3_4b.yaml", overrides)
+    found = divide(Sizes(config, Architecture.from_config(MODELS["qwen3_4b"]), "cpu", 2), gib * GIB)
+    assert found.fits
+    assert not found.frees_engine_weights
+    assert (found.release is None) == ("KV cache" in found.parts("update")) == keeps
 
 
 def test_at_a_lag_everything_has_room_at_once():
