@@ -14,6 +14,7 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.written = 0  # no block from this one on has been used
         self._references = [0] * total
         # A stack, so that the same few blocks are reused and the rest of the cache is never paged in.
         self._empty = list(reversed(range(total)))
@@ -31,6 +32,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
+            self.written = max(self.written, block + 1)
         else:
             block = next(iter(self._evictable))
             del self._evictable[block], self._block_of_key[self._key_of_block.pop(block)]
@@ -71,3 +73,8 @@ class BlockPool:
         self._evictable.clear()
         self._block_of_key.clear()
         self._key_of_block.clear()
+
+    def start_over(self) -> None:
+        """For a cache whose pages were given back: the first blocks are the first to be used again."""
+        self._empty.sort(reverse=True)
+        self.written = 0

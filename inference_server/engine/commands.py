@@ -72,6 +72,7 @@ class Release:
 
     weights: bool = False  # theirs too, since the hand-off writes them anew
     pause: bool = False  # requests wait for the hand-off, and do not bring the cache back
+    kept_bytes: int = 0  # a cache of which fewer have been written stays mapped
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,12 @@ class Engine:
         if command.pause or not self.has_work:
             self._scheduler.weights_changed(recompute=True)
             self._drop_idle_step()
-            self.runner.release(command)
+            states = self._scheduler.states
+            blocks = -(-self.pool.written // self.runner.layout.tables)
+            if self.runner.sizes.bytes_of(blocks, states.pool.written if states else 0) >= command.kept_bytes:
+                self.runner.release(command)
+                for pool in filter(None, (self.pool, states and states.pool)):
+                    pool.start_over()
             self.paused = command.pause
 
     def release_cache(self) -> None:

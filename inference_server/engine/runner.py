@@ -27,7 +27,7 @@ from rl_base.runtime.errors import InputError
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig, budget: CacheBudget | None = None) -> None:
         size = config.block_size
-        sizes = CacheSizes(model.own_shape, model.dtype.itemsize, config, model.device.type)
+        self.sizes = sizes = CacheSizes(model.own_shape, model.dtype.itemsize, config, model.device.type)
         if budget:
             room = max(min(budget.planned, free_memory(model.device) - budget.spare), budget.least)
         else:

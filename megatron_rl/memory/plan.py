@@ -37,7 +37,7 @@ class MemoryPlan:
     frees_frozen_weights: bool = False  # the trainer's, between updates
     fills_micro_batches: bool = False  # even where a step is expected to be smaller than one
     keeps_gradients: bool = False  # between updates, though trainer and engine take turns
-    keeps_cache: bool = False  # likewise the KV cache during updates, and the logits' buffer between them
+    kept_cache: int = 0  # bytes of its KV cache that each engine process may keep through an update
 
     @property
     def on_gpu(self) -> bool:
@@ -59,7 +59,12 @@ class MemoryPlan:
 
     @property
     def releases_cache(self) -> bool:
-        return self.takes_turns and not self.keeps_cache
+        return self.takes_turns and not self.kept_cache
+
+    @property
+    def keeps_logits(self) -> bool:
+        """Between updates. A reference model or a teacher needs that room for its own."""
+        return bool(self.kept_cache) and not (self.sizes.config.grpo.kl_beta or self.sizes.teacher)
 
     @property
     def full_replies(self) -> int:
@@ -74,7 +79,7 @@ class MemoryPlan:
     def release(self) -> Release | None:
         """What the engines do before each update. A CPU maps the cache's pages as it uses them, and can serve on."""
         frees = self.frees_engine_weights
-        return Release(weights=frees, pause=frees or self.on_gpu) if self.releases_cache else None
+        return Release(frees, frees or self.on_gpu, self.kept_cache) if self.takes_turns else None
 
     @property
     def cache_budget(self) -> CacheBudget:
@@ -112,16 +117,16 @@ class MemoryPlan:
             return parts | {
                 "gradients": max(building - parts["optimizer"] - parts["reference weights"] - parts["teacher"], 0)
             }
-        tokens = min(
-            self.micro_batch_tokens, self.micro_batch_tokens if self.fills_micro_batches else sizes.step_tokens
-        )
+        tokens = self.micro_batch_tokens
+        if not self.fills_micro_batches:
+            tokens = min(tokens, sizes.step_tokens)
         if phase == "update" or (config.rollout.lag and phase == "rollout"):
             passes = (sizes.activations(tokens) + sizes.prefix_cache(tokens)) * (_FRAGMENTATION if self.on_gpu else 1)
             working = max(passes, sizes.optimizer_chunk * offloaded) + sizes.logits(tokens) + sizes.step_data
             parts |= {"gradients": sizes.gradients, "activations": working}
         elif not self.releases_gradients:
             parts["gradients"] = sizes.gradients
-            if self.keeps_cache:
+            if self.keeps_logits:
                 parts["activations"] = sizes.logits(tokens)
         # The export gathers them while the cache is there. It never meets the activations.
         if phase == "refit" or (phase == "rollout" and self.on_gpu and "activations" not in parts):
@@ -199,15 +204,16 @@ def divide(sizes: Sizes, capacity: float) -> MemoryPlan:
 
 
 def _keeping_pages(plan: MemoryPlan) -> MemoryPlan:
-    """Mapping pages again costs a CPU time. Gradients stay if the peak is no higher, and the cache if it is little."""
-    peak, gradients = plan.peak("update"), replace(plan, keeps_gradients=True)
-    everything = replace(gradients, keeps_cache=True)
-    added, tensors = max(map(everything.peak, PHASES)) - peak, peak - plan.parts("update")[OVERHEAD]
-    # Longer episodes than planned can fill every engine's cache.
-    full_caches = plan.cache * engines_per_host(plan.sizes.config, on_gpus=False) * plan.sizes.config.inference.tensor
-    has_room = not (plan.frees_engine_weights or plan.frees_frozen_weights) and peak + full_caches <= plan.capacity
-    if plan.takes_turns and has_room and added <= _WORTH_KEEPING * tensors:
-        return everything
+    """Mapping pages again costs a CPU time, so what adds little to the peak stays between the phases."""
+    config, peak = plan.sizes.config, plan.peak("update")
+    gradients = replace(plan, keeps_gradients=True)
+    allowed = _WORTH_KEEPING * (peak - plan.parts("update")[OVERHEAD])
+    is_tight = plan.frees_engine_weights or plan.frees_frozen_weights or peak + allowed > plan.capacity
+    if plan.takes_turns and not is_tight:
+        processes = engines_per_host(config, on_gpus=False) * config.inference.tensor
+        cache_too = replace(gradients, kept_cache=int(allowed / processes))
+        if max(map(cache_too.peak, PHASES)) <= peak + allowed:
+            return cache_too
     return gradients if max(map(gradients.peak, PHASES)) <= peak else plan
 
 

@@ -48,7 +48,7 @@ class Learner:
         self._begun: tuple[int, Share, StepLoss] | None = None
         shape, teacher = Architecture.read(model_folder), Architecture.read(teacher_folder) if teacher_folder else None
         memory = plan_for(config, shape, device, dtype, teacher)
-        self._budget, self._keeps_logits = memory.micro_batch_tokens, memory.keeps_cache
+        self._budget, self._keeps_logits = memory.micro_batch_tokens, memory.keeps_logits
         model = self._load(model_folder)
         if lora := config.lora:
             targets = choose_targets(shape, lora.targets)

@@ -22,6 +22,7 @@ import rl_base.kernels
 from inference_server import SamplingParams
 from inference_server.config import EngineConfig
 from inference_server.engine import runner, sampler
+from inference_server.engine.commands import Release
 from inference_server.engine.engine import Engine
 from inference_server.engine.graphs import Graphs
 from inference_server.model.decoder import Decoder
@@ -125,6 +126,17 @@ def test_an_idle_cache_is_released_and_a_busy_one_is_not(tiny_model):
     engine.step()
     engine.release_cache()
     assert drain(engine)[0] == expected
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen3_5"])
+def test_a_cache_stays_mapped_until_more_of_it_is_written_than_may_be_kept(tiny_model, architecture):
+    engine, prompt = load_engine(tiny_model(architecture)), list(range(20))
+    release = Release(kept_bytes=engine.runner.sizes.bytes_of(8, 8))
+    expected = generate(engine, prompt)[0].token_ids
+    for samples, stays in [(1, True), (1, True), (32, False), (1, True)]:
+        assert generate(engine, prompt, n=samples)[0].token_ids == expected
+        engine.release(release)
+        assert bool(engine.runner._cache) == stays
 
 
 def test_graphs_outlive_a_released_cache_only_if_it_comes_back_in_place(tiny_model, monkeypatch):

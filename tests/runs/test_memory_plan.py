@@ -88,7 +88,7 @@ def roomy(model, tmp_path_factory):
 
 
 def test_the_tensors_alive_in_each_phase_are_the_plans(roomy):
-    assert roomy.plan.keeps_cache
+    assert roomy.plan.keeps_logits
     assert_within_a_tenth(roomy)
 
 

@@ -122,8 +122,8 @@ def test_at_lag_0_the_phases_take_turns_and_the_cache_gets_the_rest():
 
 @pytest.mark.parametrize(
     ("gib", "prompts", "keeps"),
-    [(256, 1, True), (256, 64, False), (85, 1, False)],
-    ids=["small", "large beside the update", "no room for it to fill"],
+    [(256, 1, True), (256, 64, False), (80, 1, False)],
+    ids=["small", "large beside the update", "no room to spare"],
 )
 def test_a_cpu_keeps_its_cache_through_an_update_where_that_adds_little(gib, prompts, keeps):
     overrides = (*PLAIN, f"rollout.prompts_per_step={prompts}", "rollout.max_tokens=512")
@@ -131,7 +131,8 @@ def test_a_cpu_keeps_its_cache_through_an_update_where_that_adds_little(gib, pro
     found = divide(Sizes(config, Architecture.from_config(MODELS["qwen3_4b"]), "cpu", 2), gib * GIB)
     assert found.fits
     assert not found.frees_engine_weights
-    assert (found.release is None) == ("KV cache" in found.parts("update")) == keeps
+    assert found.release  # on every host, whatever its memory, since the ranks wait for each other to release
+    assert (found.release.kept_bytes > 0) == ("KV cache" in found.parts("update")) == keeps
 
 
 def test_at_a_lag_everything_has_room_at_once():

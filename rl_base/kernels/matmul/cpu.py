@@ -44,7 +44,7 @@ class CpuMatmul(Matmul):
         a: torch.Tensor,
         b: torch.Tensor,
     ) -> None:
-        """Python finds the caches cold after each kernel, where a call into torch takes tens of microseconds."""
+        # Each shape is read once: after a kernel the caches are cold, and a call into torch is slow.
         (*outer, inner), (b_inner, columns) = a.shape, b.shape
         if inner != b_inner:
             raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")

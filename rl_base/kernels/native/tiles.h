@@ -71,7 +71,8 @@ struct Product {
     // row.
     const char* ahead = nullptr;
     Size ahead_step = 0, ahead_run = INT64_MAX, ahead_row = 0;
-    Size to_next_b = 0;  // or else a later B of the same shape, each line as this one's is read
+    // With PREFETCHES_NEXT_B it prefetches, in place of that, what lies this many elements after each line of B.
+    Size to_next_b = 0;
 
     void run(Size rows, Size vectors) const {
         for (Size vector = 0, width; vector < vectors; vector += width) {

@@ -65,15 +65,15 @@ INLINE Vector splat(float x) { return x - Vector{}; }
 #if defined(__AVX512F__)
 INLINE Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
 INLINE Vector smaller(Vector a, Vector b) { return _mm512_min_ps(a, b); }
-INLINE Bits widen(HalfBits bits) { return (Bits)_mm512_cvtepu16_epi32((__m256i)bits); }
+INLINE Bits zero_extend(HalfBits bits) { return (Bits)_mm512_cvtepu16_epi32((__m256i)bits); }
 #elif defined(__AVX2__)
 INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
 INLINE Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
-INLINE Bits widen(HalfBits bits) { return (Bits)_mm256_cvtepu16_epi32((__m128i)bits); }
+INLINE Bits zero_extend(HalfBits bits) { return (Bits)_mm256_cvtepu16_epi32((__m128i)bits); }
 #else
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
-INLINE Bits widen(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
+INLINE Bits zero_extend(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
 #endif
 
 INLINE Integers lane_numbers() {
@@ -146,7 +146,7 @@ INLINE void write_lanes(void* to, V lanes, Size count) {
 
 INLINE Vector load(const float* from, Size count = LANES) { return read_lanes<Vector>(from, count); }
 INLINE Vector load(const Bf16* from, Size count = LANES) {
-    return (Vector)(widen(read_lanes<HalfBits>(from, count)) << 16);
+    return (Vector)(zero_extend(read_lanes<HalfBits>(from, count)) << 16);
 }
 INLINE Bits load(const Pair* from) { return read_lanes<Bits>(from, LANES); }
 INLINE void store(float* to, Vector values, Size count = LANES) { write_lanes(to, values, count); }

@@ -55,7 +55,7 @@ INLINE void normalize_backward(Element* grad_x, float* grad_weight, const From* 
 TRAINER_KERNEL void rms_norm_backward(Element* grad_x, Element* grad_weight, const Element* grad_out, const Element* x,
                                       const Element* weight, Size rows, Size width, double eps, double offset) {
     // Each part sums its own rows, so that the order of additions is the same for any number of threads.
-    const Size parts = least(rows / 64 + 1, 64), stride = round_up(width, LANES);
+    const Size parts = least(rows / 16 + 1, 64), stride = round_up(width, LANES);
     const Scratch sums(parts * stride);
 #pragma omp parallel for
     for (Size part = 0; part < parts; part++) {

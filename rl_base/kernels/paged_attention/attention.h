@@ -51,7 +51,7 @@ class BlockProducts {
 
 public:
     BlockProducts(const Paged& cache, const Visit* visits, Size count) : cache(cache), visits(visits), count(count) {
-        while (asked < 2) Lookahead(block(asked++), 1, 0, cache.block_size * cache.head_dim).fetch_all();
+        while (count && asked < 2) Lookahead(block(asked++), 1, 0, cache.block_size * cache.head_dim).fetch_all();
     }
 
     void run(Product<Element, true> product, Size rows, Size vectors) {

@@ -25,14 +25,16 @@ INLINE const Word* rows_to_words(void* to, const float* from, Size count, Size w
     return (const Word*)to;
 }
 
-// What a later task reads or writes. It is asked for a line at a time, since a burst would stall the arithmetic.
+// What a task will write and the next will read. It is fetched a line at a time, since a burst stalls the arithmetic.
 template <int COUNT>
 struct LinesAhead {
     Lookahead parts[COUNT];
     int part = 0;
 
     void fetch() {
-        if (part < COUNT) parts[part].fetch(1), part += !parts[part].rows;
+        if (part == COUNT) return;
+        parts[part].fetch(1);
+        if (!parts[part].rows) part++;
     }
 };
 
