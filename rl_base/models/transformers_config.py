@@ -87,7 +87,7 @@ def _model_config(answer: str) -> ModelConfig:
 
 
 def _tidied(given: dict[str, Any]) -> dict[str, Any]:
-    """Newer releases of transformers refuse spellings that older ones wrote, and whose meaning is plain."""
+    """Some releases of transformers refuse spellings that older ones wrote, and whose meaning is plain."""
     options = {name: value for name, value in given.items() if name not in INERT_OPTIONS and value is not None}
     if "sliding_window" in given:  # null is no window, whatever the default
         options["sliding_window"] = given["sliding_window"]
@@ -98,6 +98,8 @@ def _tidied(given: dict[str, Any]) -> dict[str, Any]:
     for name, kind in _NUMBER_TYPES.items():
         if type(options.get(name)) is int:
             options[name] = kind(options[name])
+    if isinstance(scaling := options.get("rope_scaling"), dict) and scaling.get("type") == "su":
+        options["rope_scaling"] = scaling | {"type": "longrope"}
     if len(set(options.get("layer_types", ()))) == 1 and "num_hidden_layers" in options:
         options["layer_types"] = options["layer_types"][:1] * options["num_hidden_layers"]
     return options | dict.fromkeys(_TOKEN_IDS)

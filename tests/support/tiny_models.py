@@ -185,7 +185,11 @@ def _leave_nothing_constant(model):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if model.config.model_type == "gpt_oss":  # older releases of transformers ignore this option, and always clamp at 7
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
+    return model
 
 
 def reference_log_probs(model, prompt, generated, temperature=1.0, kept_ids=None):
