@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from tests.support.tiny_models import with_swiglu_limit
+
 
 def stored_in(folder):
     """Copies, since the files may be overwritten."""
@@ -25,7 +27,7 @@ def with_tensors(source, tensors, target, **options):
 def load_own_class(folder, **options):
     """Under the class that its config names, which for a nested model has the vision tower."""
     [name] = transformers.AutoConfig.from_pretrained(folder).architectures
-    return getattr(transformers, name).from_pretrained(folder, **{"dtype": torch.float32} | options)
+    return with_swiglu_limit(getattr(transformers, name).from_pretrained(folder, **{"dtype": torch.float32} | options))
 
 
 def prediction_layer(tensors, index):

@@ -185,8 +185,12 @@ def _leave_nothing_constant(model):
 
 
 def load_reference(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    if model.config.model_type == "gpt_oss":  # older releases of transformers ignore this option, and always clamp at 7
+    return with_swiglu_limit(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def with_swiglu_limit(model):
+    """transformers 5.17 ignores that option of GPT-OSS, and always clamps at 7."""
+    if model.config.model_type == "gpt_oss":
         for layer in model.model.layers:
             layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
     return model
