@@ -148,8 +148,9 @@ class Engine:
             blocks = -(-self.pool.written // self.runner.layout.tables)
             if self.runner.sizes.bytes_of(blocks, states.pool.written if states else 0) >= command.kept_bytes:
                 self.runner.release(command)
-                for pool in filter(None, (self.pool, states and states.pool)):
-                    pool.start_over()
+                self.pool.start_over()
+                if states:
+                    states.pool.start_over()
             self.paused = command.pause
 
     def release_cache(self) -> None:
