@@ -27,7 +27,8 @@ def with_tensors(source, tensors, target, **options):
 def load_own_class(folder, **options):
     """Under the class that its config names, which for a nested model has the vision tower."""
     [name] = transformers.AutoConfig.from_pretrained(folder).architectures
-    return with_swiglu_limit(getattr(transformers, name).from_pretrained(folder, **{"dtype": torch.float32} | options))
+    loaded = getattr(transformers, name).from_pretrained(folder, **{"dtype": torch.float32} | options)
+    return loaded if options.get("output_loading_info") else with_swiglu_limit(loaded)
 
 
 def prediction_layer(tensors, index):
