@@ -88,6 +88,7 @@ def roomy(model, tmp_path_factory):
 
 
 def test_the_tensors_alive_in_each_phase_are_the_plans(roomy):
+    assert not roomy.plan.frees_engine_weights
     assert roomy.plan.keeps_logits
     assert_within_a_tenth(roomy)
 

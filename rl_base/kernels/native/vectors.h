@@ -105,7 +105,7 @@ INLINE Vector multiply_add(Bits a, Bits b, Vector c) {
 }
 
 // Loads and stores take the number of values that remain, and touch no more than those.
-#ifdef __AVX512F__
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitizer checks memcpy, and not masked moves
 INLINE __mmask16 first_lanes(Size count) { return (1 << count) - 1; }
 template <class V>
 INLINE V read_part(const void* from, Size count) {
